@@ -1,0 +1,16 @@
+#include "textflag.h"
+
+// YIELD takes no time on most cores; ISB gives a short, real pause.
+TEXT ·Relax(SB), NOSPLIT, $0-0
+	ISB $15
+	RET
+
+TEXT ·Prefetch(SB), NOSPLIT, $0-8
+	MOVD p+0(FP), R0
+	PRFM (R0), PLDL1KEEP
+	RET
+
+TEXT ·PrefetchWrite(SB), NOSPLIT, $0-8
+	MOVD p+0(FP), R0
+	PRFM (R0), PSTL1KEEP
+	RET

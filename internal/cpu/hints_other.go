@@ -1,0 +1,12 @@
+//go:build !amd64 && !arm64
+
+package cpu
+
+// Relax does nothing on this architecture.
+func Relax() {}
+
+// Prefetch does nothing on this architecture.
+func Prefetch(*byte) {}
+
+// PrefetchWrite does nothing on this architecture.
+func PrefetchWrite(*byte) {}

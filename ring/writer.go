@@ -1,0 +1,130 @@
+package ring
+
+import "github.com/ringlane/ringlane/internal/cpu"
+
+// writeAhead is how far past its cursor a writer claims cache lines.
+const writeAhead = 256
+
+// A Writer is the producing side of a ring.
+type Writer struct {
+	view
+	position uint64 // the true tail
+	seenHead uint64 // head when last loaded; loading it costs a cache miss
+	reserved int
+	_        padding
+}
+
+// NewWriter returns the writer of the ring in m.
+func NewWriter(m Memory) (*Writer, error) {
+	v, err := m.view()
+	if err != nil {
+		return nil, err
+	}
+	return &Writer{view: v, position: m.Start, seenHead: m.Start}, nil
+}
+
+// Position returns Start plus the number of bytes written.
+func (w *Writer) Position() uint64 { return w.position }
+
+// Free returns how many bytes can be written. It looks at the reader's cursor
+// only if fewer than want are known to be free.
+func (w *Writer) Free(want int) (int, error) {
+	if free := w.knownFree(); free >= want {
+		return free, nil
+	}
+	return w.refresh()
+}
+
+func (w *Writer) knownFree() int { return int(w.size - (w.position - w.seenHead)) }
+
+func (w *Writer) refresh() (int, error) {
+	head := w.head.Load()
+	if head-w.seenHead > w.position-w.seenHead {
+		return 0, ErrCorrupt
+	}
+	w.seenHead = head
+	return w.knownFree(), nil
+}
+
+// Write copies as much of p as fits and publishes it, ending any reservation.
+// If that is not all of p, the error is [ErrFull].
+func (w *Writer) Write(p []byte) (n int, err error) {
+	w.reserved = 0
+	free := w.knownFree()
+	if free < len(p) {
+		if free, err = w.refresh(); err != nil {
+			return 0, err
+		}
+		if free == 0 {
+			return 0, ErrFull
+		}
+		if free < len(p) {
+			p, err = p[:free], ErrFull
+		}
+	}
+	if first := copy(w.data[w.offset(w.position):w.size], p); first < len(p) {
+		copy(w.data, p[first:])
+	}
+	w.publish(len(p))
+	return len(p), err
+}
+
+// Reserve lends the next n bytes, to be filled in place and then committed.
+// They hold whatever was there before.
+func (w *Writer) Reserve(n int) ([]byte, error) {
+	w.reserved = 0
+	if n < 0 || n > w.MaxLoan() {
+		return nil, ErrRange
+	}
+	if err := w.need(n); err != nil {
+		return nil, err
+	}
+	w.reserved = n
+	at := w.offset(w.position)
+	return w.data[at : at+n : at+n], nil
+}
+
+// Commit publishes the first n bytes of the reservation and ends it.
+func (w *Writer) Commit(n int) error {
+	reserved := w.reserved
+	w.reserved = 0
+	if n < 0 || n > reserved {
+		return ErrRange
+	}
+	if end := w.offset(w.position) + n; end > int(w.size) && !w.mirrored {
+		copy(w.data, w.data[w.size:end])
+	}
+	w.publish(n)
+	return nil
+}
+
+// Advance publishes n bytes that something else, such as a device, has put in
+// the ring at the writer's position.
+func (w *Writer) Advance(n int) error {
+	w.reserved = 0
+	if n < 0 {
+		return ErrRange
+	}
+	if err := w.need(n); err != nil {
+		return err
+	}
+	w.position += uint64(n)
+	w.tail.Store(w.position)
+	return nil
+}
+
+func (w *Writer) need(n int) error {
+	free, err := w.Free(n)
+	if err == nil && free < n {
+		return ErrFull
+	}
+	return err
+}
+
+func (w *Writer) publish(n int) {
+	w.position += uint64(n)
+	w.tail.Store(w.position)
+	// The store above waits until this core owns the payload's lines, which the
+	// reader has held since the last lap. Asking early takes that off the path.
+	cpu.PrefetchWrite(&w.data[w.offset(w.position+writeAhead)])
+}
