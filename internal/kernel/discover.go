@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"syscall"
 
 	"github.com/ringlane/ringlane/internal/abi"
 )
@@ -34,8 +35,10 @@ func (h host) Devices() ([]Device, error) {
 			continue
 		}
 		d, err := h.describe(filepath.Join(class, e.Name()))
-		if err != nil {
+		if errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENODEV) {
 			continue // being added or removed, or in another network namespace
+		} else if err != nil {
+			return nil, err
 		}
 		devices = append(devices, d)
 	}

@@ -91,7 +91,7 @@ type Events interface {
 
 // CM is an open rdma_cm event channel. Closing it destroys its ids.
 type CM interface {
-	// Command runs an abi.RDMA_USER_CM_CMD_ command other than the three below.
+	// Command runs an abi.RDMA_USER_CM_CMD_ command other than those below.
 	Command(op uint32, req, resp []byte) error
 	// SetOption runs SET_OPTION.
 	SetOption(id, level, name uint32, value []byte) error
@@ -101,6 +101,8 @@ type CM interface {
 	// Event runs GET_EVENT, waiting in the netpoller until there is one, the
 	// deadline passes (os.ErrDeadlineExceeded) or the channel is closed.
 	Event(resp *abi.UCMEventResp) error
+	// Poll runs GET_EVENT once, whatever the deadline. With no event it gives EAGAIN.
+	Poll(resp *abi.UCMEventResp) error
 	SetReadDeadline(t time.Time) error
 	io.Closer
 }

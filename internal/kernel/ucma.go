@@ -102,6 +102,10 @@ func (c *ucma) Migrate(id uint32, from CM) (uint32, error) {
 	return resp.EventsReported, err
 }
 
+func (c *ucma) Poll(resp *abi.UCMEventResp) error {
+	return c.Command(abi.RDMA_USER_CM_CMD_GET_EVENT, abi.Bytes(new(abi.UCMGetEvent)), abi.Bytes(resp))
+}
+
 // Event waits for the descriptor to be readable, although GET_EVENT is a write.
 func (c *ucma) Event(resp *abi.UCMEventResp) (err error) {
 	var req abi.UCMGetEvent

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/ringlane/ringlane/internal/abi"
+	"github.com/ringlane/ringlane/mmap"
 )
 
 // uverbs sends commands by ioctl, because write fails with EACCES once the
@@ -56,15 +57,20 @@ func address(pin *runtime.Pinner, b []byte) uint64 {
 }
 
 // inAttr describes an input, which travels inline if it fits.
-func inAttr(id uint16, b []byte, addr uint64) abi.Attr {
+func inAttr(pin *runtime.Pinner, id uint16, b []byte) abi.Attr {
 	if len(b) <= 8 {
-		addr = abi.Decode[uint64](b)
+		return attr(id, len(b), abi.Decode[uint64](b))
 	}
-	return abi.Attr{AttrID: id, Len: uint16(len(b)), Flags: abi.UVERBS_ATTR_F_MANDATORY, Data: addr}
+	return attr(id, len(b), address(pin, b))
 }
 
-func outAttr(id uint16, size int, addr uint64) abi.Attr {
-	return abi.Attr{AttrID: id, Len: uint16(size), Flags: abi.UVERBS_ATTR_F_MANDATORY, Data: addr}
+func outAttr(pin *runtime.Pinner, id uint16, b []byte) abi.Attr {
+	return attr(id, len(b), address(pin, b))
+}
+func commandAttr(op uint32) abi.Attr { return attr(abi.UVERBS_ATTR_WRITE_CMD, 8, uint64(op)) }
+
+func attr(id uint16, size int, data uint64) abi.Attr {
+	return abi.Attr{AttrID: id, Len: uint16(size), Flags: abi.UVERBS_ATTR_F_MANDATORY, Data: data}
 }
 
 const maxAttrs = 16
@@ -108,11 +114,11 @@ func (u *uverbs) Method(object, method uint16, attrs []Attr) error {
 		case len(a.In) > 0xffff || len(a.Out) > 0xffff:
 			return unix.E2BIG
 		case a.In != nil:
-			c.attrs[i] = inAttr(a.ID, a.In, address(&pin, a.In))
+			c.attrs[i] = inAttr(&pin, a.ID, a.In)
 		case a.Out != nil:
-			c.attrs[i] = outAttr(a.ID, len(a.Out), address(&pin, a.Out))
+			c.attrs[i] = outAttr(&pin, a.ID, a.Out)
 		default:
-			c.attrs[i] = outAttr(a.ID, 0, a.Handle)
+			c.attrs[i] = attr(a.ID, 0, a.Handle)
 		}
 	}
 	if err := u.ioctl(&c, object, method, len(attrs)); err != nil {
@@ -127,17 +133,23 @@ func (u *uverbs) Method(object, method uint16, attrs []Attr) error {
 }
 
 func (u *uverbs) Command(op uint32, req, resp, driverReq, driverResp []byte) error {
-	cmd := uint64(op)
-	attrs := []Attr{{ID: abi.UVERBS_ATTR_WRITE_CMD, In: abi.Bytes(&cmd)}}
-	for _, a := range []Attr{
-		{ID: abi.UVERBS_ATTR_CORE_IN, In: req}, {ID: abi.UVERBS_ATTR_CORE_OUT, Out: resp},
-		{ID: abi.UVERBS_ATTR_UHW_IN, In: driverReq}, {ID: abi.UVERBS_ATTR_UHW_OUT, Out: driverResp},
-	} {
-		if len(a.In)+len(a.Out) > 0 {
-			attrs = append(attrs, a)
-		}
+	var pin runtime.Pinner
+	defer pin.Unpin()
+	var c call
+	attrs := append(c.attrs[:0], commandAttr(op))
+	if len(req) > 0 {
+		attrs = append(attrs, inAttr(&pin, abi.UVERBS_ATTR_CORE_IN, req))
 	}
-	return u.Method(abi.UVERBS_OBJECT_DEVICE, abi.UVERBS_METHOD_INVOKE_WRITE, attrs)
+	if len(resp) > 0 {
+		attrs = append(attrs, outAttr(&pin, abi.UVERBS_ATTR_CORE_OUT, resp))
+	}
+	if len(driverReq) > 0 {
+		attrs = append(attrs, inAttr(&pin, abi.UVERBS_ATTR_UHW_IN, driverReq))
+	}
+	if len(driverResp) > 0 {
+		attrs = append(attrs, outAttr(&pin, abi.UVERBS_ATTR_UHW_OUT, driverResp))
+	}
+	return u.ioctl(&c, abi.UVERBS_OBJECT_DEVICE, abi.UVERBS_METHOD_INVOKE_WRITE, len(attrs))
 }
 
 // Doorbell prefers write, which costs less than half as much as the ioctl.
@@ -164,16 +176,10 @@ func (u *uverbs) Doorbell(qpHandle uint32) error {
 	req := postSendPool.Get().(*abi.PostSend)
 	defer postSendPool.Put(req)
 	*req = msg.req
-	cmd := uint64(abi.IB_USER_VERBS_CMD_POST_SEND)
-	c := call{attrs: [maxAttrs]abi.Attr{
-		inAttr(abi.UVERBS_ATTR_WRITE_CMD, abi.Bytes(&cmd), 0),
-		inAttr(abi.UVERBS_ATTR_CORE_IN, abi.Bytes(req), uint64(uintptr(unsafe.Pointer(req)))),
-		outAttr(abi.UVERBS_ATTR_CORE_OUT, int(unsafe.Sizeof(u.postResp)), req.Response),
-	}}
-	return u.ioctl(&c, abi.UVERBS_OBJECT_DEVICE, abi.UVERBS_METHOD_INVOKE_WRITE, 3)
+	return u.Command(abi.IB_USER_VERBS_CMD_POST_SEND, abi.Bytes(req), abi.Bytes(&u.postResp), nil, nil)
 }
 
-// postSendPool holds requests at addresses that stay put, unlike a goroutine's stack.
+// postSendPool saves an allocation a call: what the ioctl points to cannot be on the stack.
 var postSendPool = sync.Pool{New: func() any { return new(abi.PostSend) }}
 
 func (u *uverbs) write(msg []byte) error {
@@ -211,17 +217,12 @@ func (u *uverbs) Map(offset int64, size, prot int) (Mapping, error) {
 	if u.fd < 0 {
 		return nil, os.ErrClosed
 	}
-	m, err := unix.Mmap(u.fd, offset, size, prot, unix.MAP_SHARED)
+	m, err := mmap.Device(u.fd, offset, size, mmap.Access(prot))
 	if err != nil {
 		return nil, err
 	}
-	return mapping(m), nil
+	return m, nil
 }
-
-type mapping []byte
-
-func (m mapping) Bytes() []byte { return m }
-func (m mapping) Close() error  { return unix.Munmap(m) }
 
 func (u *uverbs) Events(fd uint32) (Events, error) {
 	if err := unix.SetNonblock(int(fd), true); err != nil {

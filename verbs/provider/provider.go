@@ -103,6 +103,7 @@ type MR interface {
 type Channel interface {
 	// Next waits in the netpoller for an event and returns its CQ's token. One
 	// call runs at a time; a deadline or Close ends it as on an *os.File.
+	// It and SetReadDeadline may be called beside Close, and after it.
 	Next() (Token, error)
 	SetReadDeadline(t time.Time) error
 	io.Closer

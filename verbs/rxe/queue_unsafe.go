@@ -42,11 +42,10 @@ func (q *queue) mapFrom(file kernel.Verbs, info abi.RXEMapInfo, slotSize int) (e
 	return nil
 }
 
-func (q *queue) unmap() error {
-	if q.mapping == nil {
-		return nil
+func (q *queue) unmap() {
+	if q.mapping != nil {
+		_ = q.mapping.Close() // the object is gone, so its Close must not report failure
 	}
-	return q.mapping.Close()
 }
 
 func (q *queue) producer() uint32 { return atomic.LoadUint32(&q.header.ProducerIndex) & q.mask }

@@ -64,12 +64,11 @@ func (p *pd) CreateAH(cfg provider.AHConfig, av *provider.AV) (io.Closer, error)
 
 // closeThen destroys a kernel object and, if that worked, unmaps its queues.
 func closeThen(object io.Closer, queues ...*queue) error {
-	err := object.Close()
-	if err != nil {
+	if err := object.Close(); err != nil {
 		return err
 	}
 	for _, q := range queues {
-		err = errors.Join(err, q.unmap())
+		q.unmap()
 	}
-	return err
+	return nil
 }
