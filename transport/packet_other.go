@@ -1,0 +1,18 @@
+package transport
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+
+	"github.com/ringlane/ringlane/transport/internal/packet"
+)
+
+var errNoUD = fmt.Errorf(`%w: RDMA datagrams are not in this build (use "udp")`, errors.ErrUnsupported)
+
+func (*PacketConfig) listenUD(context.Context, string) (packet.Link, error) { return nil, errNoUD }
+
+func (*PacketConfig) listenMulticastUD(context.Context, netip.AddrPort) (packet.Link, error) {
+	return nil, errNoUD
+}
