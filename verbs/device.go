@@ -12,13 +12,15 @@ import (
 
 	"github.com/ringlane/ringlane/internal/abi"
 	"github.com/ringlane/ringlane/internal/kernel"
+	"github.com/ringlane/ringlane/verbs/mlx5"
 	"github.com/ringlane/ringlane/verbs/provider"
 	"github.com/ringlane/ringlane/verbs/rxe"
 )
 
 // builtin holds the native providers by driver id.
 var builtin = map[uint32]provider.Provider{
-	abi.RDMA_DRIVER_RXE: {Name: "rxe", Open: rxe.Open},
+	abi.RDMA_DRIVER_RXE:  {Name: "rxe", Open: rxe.Open},
+	abi.RDMA_DRIVER_MLX5: {Name: "mlx5", Open: mlx5.Open},
 }
 
 const (
