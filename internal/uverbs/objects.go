@@ -141,9 +141,13 @@ func (pd *PD) NewSRQ(cfg provider.SRQConfig, drv Driver) (*SRQ, error) {
 func (s *SRQ) Cap() (maxWR, maxSGE int) { return s.maxWR, s.maxSGE }
 
 // SetLimit implements provider.SRQ.
-func (s *SRQ) SetLimit(limit int) error {
+func (s *SRQ) SetLimit(limit int) error { return s.ModifyLimit(limit, Driver{}) }
+
+// ModifyLimit is SetLimit for a driver that wants data of its own.
+func (s *SRQ) ModifyLimit(limit int, drv Driver) error {
 	const attrLimit = 1 << 1 // IB_SRQ_LIMIT, which the uapi headers lack
-	return send[none](s.ctx, abi.IB_USER_VERBS_CMD_MODIFY_SRQ, abi.ModifySRQ{SRQHandle: s.Handle, AttrMask: attrLimit, SRQLimit: uint32(limit)})
+	_, err := call[none](s.ctx, abi.IB_USER_VERBS_CMD_MODIFY_SRQ, abi.ModifySRQ{SRQHandle: s.Handle, AttrMask: attrLimit, SRQLimit: uint32(limit)}, drv)
+	return err
 }
 
 // Limit implements provider.SRQ.

@@ -90,8 +90,11 @@ func checkRemoteProtection(r *rig) {
 
 func checkLocalProtection(r *rig) {
 	a, b := r.pair(options{})
-	a.post(b.target(0, verbs.SendWR{ID: 1, Op: verbs.OpWrite, SGL: b.sgl(0, 8)}))
-	a.expectFailure("a write from another PD's region", 1, verbs.LocalProtectionError)
+	b.fill(8, 8)
+	a.post(b.target(0, verbs.SendWR{ID: 1, Op: verbs.OpWrite, SGL: b.sgl(8, 8)}))
+	// Soft-RoCE in Linux 6.12 fails the queue pair first, and so loses the reason.
+	a.expectFailure("a write from another PD's region", 1, verbs.LocalProtectionError, verbs.Flushed)
+	r.sameBytes("a refused write", b.mem[:8], make([]byte, 8))
 }
 
 func checkReceiverNotReady(r *rig) {

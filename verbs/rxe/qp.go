@@ -156,6 +156,10 @@ func (p *pd) CreateSRQ(cfg provider.SRQConfig) (provider.SRQ, error) {
 	return s, nil
 }
 
+func (s *srq) SetLimit(limit int) error {
+	return s.ModifyLimit(limit, uverbs.Driver{Req: abi.Bytes(new(abi.RXEModifySRQCmd))})
+}
+
 func (s *srq) Cap() (maxWR, maxSGE int)                    { return int(s.recv.mask), s.recv.maxSGE }
 func (s *srq) PostRecv(wrs []provider.RecvWR) (int, error) { return s.recv.post(wrs) }
 func (s *srq) Close() error                                { return closeThen(s.SRQ, &s.recv.queue) }
