@@ -1,0 +1,234 @@
+package pubsub_test
+
+import (
+	"fmt"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/ringlane/ringlane/pubsub"
+	"github.com/ringlane/ringlane/pubsub/internal/wire"
+)
+
+// fanOut publishes count messages while every subscriber consumes them.
+func fanOut(t *testing.T, p *pubsub.Publisher, subs []*pubsub.Subscriber, count uint64, size func(uint64) int) []tally {
+	t.Helper()
+	tallies, ctx := make([]tally, len(subs)), patient(t)
+	var wg sync.WaitGroup
+	for i, s := range subs {
+		wg.Go(func() {
+			var err error
+			if tallies[i], err = consume(ctx, s, 0, count, size); err != nil {
+				t.Errorf("subscriber %d: %v", i, err)
+			}
+		})
+	}
+	err := publish(p, 0, count, size)
+	wg.Wait()
+	check(t, err)
+	return tallies
+}
+
+func (n *network) threeSubscribers(t *testing.T) (subs []*pubsub.Subscriber) {
+	for range 3 {
+		subs = append(subs, n.subscriber(t, pubsub.SubscriberConfig{}, "t"))
+	}
+	return subs
+}
+
+func TestLossReorderingAndDuplication(t *testing.T) {
+	const count = 100_000
+	n := &network{loss: 0.05, reorder: 0.05, duplicate: 0.05, seed: 3}
+	subs, p := n.threeSubscribers(t), n.publisher(t, "p", pubsub.PublisherConfig{})
+	for i, got := range fanOut(t, p, subs, count, mixed) {
+		if s := subs[i].Stats(); got.received != count || s.Received != count || s.Repaired == 0 || s.Duplicates == 0 || s.Requests == 0 {
+			t.Errorf("subscriber %d: %+v, %+v", i, got, s)
+		}
+	}
+	dropped, reordered, duplicated := n.faults()
+	if min(dropped, reordered, duplicated) < 500 || p.Stats().Repairs < 500 {
+		t.Errorf("%d dropped, %d reordered, %d duplicated; %+v", dropped, reordered, duplicated, p.Stats())
+	}
+	t.Logf("%d dropped; %+v", dropped, p.Stats())
+}
+
+func TestShortHistory(t *testing.T) {
+	const count = 30_000
+	for seed := range uint64(3) {
+		n := &network{loss: 0.05, reorder: 0.05, duplicate: 0.05, seed: seed}
+		// However fast repairs are, this one datagram leaves the history unrepaired.
+		n.setDrop(func(d wire.Datagram) bool { return d.Sequence == 5 && d.Kind == wire.Messages })
+		subs, p := n.threeSubscribers(t), n.publisher(t, "p", pubsub.PublisherConfig{History: 64 << 10})
+		for i, got := range fanOut(t, p, subs, count, mixed) {
+			if s := subs[i].Stats(); got.lost == 0 || got.cause != pubsub.Expired || s.Lost != got.lost || s.Received+s.Lost != count {
+				t.Errorf("seed %d, subscriber %d: %+v, %+v", seed, i, got, s)
+			}
+		}
+	}
+}
+
+func fresh(d wire.Datagram) bool { return d.Kind == wire.Messages && d.Flags&wire.Repair == 0 }
+
+func TestLostLastMessage(t *testing.T) {
+	n := new(network)
+	s, p := n.subscriber(t, pubsub.SubscriberConfig{}, "t"), n.publisher(t, "p", pubsub.PublisherConfig{})
+	n.setDrop(fresh)
+	for i := range uint64(3) {
+		say(t, p, "t", "last")
+		expect(t, s, "t", "last")
+		if got := s.Stats().Repaired; got != i+1 {
+			t.Fatalf("%d repairs after %d losses", got, i+1)
+		}
+	}
+}
+
+func TestCloseLingersForRepairs(t *testing.T) {
+	n := new(network)
+	s, p := n.subscriber(t, pubsub.SubscriberConfig{}, "t"), n.publisher(t, "p", pubsub.PublisherConfig{Linger: 2 * time.Second})
+	n.setDrop(func(d wire.Datagram) bool { return fresh(d) || d.Kind == wire.Status && d.Flags&wire.Closing == 0 })
+	check(t, p.Publish("t", []byte("goodbye")))
+	check(t, p.Close())
+	expect(t, s, "t", "goodbye")
+}
+
+func TestCloseWithoutLingerReportsTheLoss(t *testing.T) {
+	n := new(network)
+	s, p := n.subscriber(t, pubsub.SubscriberConfig{}, "t"), n.publisher(t, "p", pubsub.PublisherConfig{})
+	n.setDrop(func(d wire.Datagram) bool { return d.Kind == wire.Messages })
+	check(t, publish(p, 0, 7, mixed))
+	check(t, p.Close())
+	expectLoss(t, s, 0, 7, pubsub.Expired)
+}
+
+// A subscriber to a running publisher gets what is published after it joined, even
+// if the first of that is lost, and none of the distant past.
+func TestLateSubscriber(t *testing.T) {
+	n := new(network)
+	p := n.publisher(t, "p", pubsub.PublisherConfig{})
+	say(t, p, "t", "old")
+	time.Sleep(200 * time.Millisecond) // makes it old
+	n.setDrop(func(wire.Datagram) bool { return true })
+	s := n.subscriber(t, pubsub.SubscriberConfig{}, "t")
+	say(t, p, "t", "lost")
+	start := time.Now()
+	n.setDrop(nil)
+	say(t, p, "t", "heard")
+	m, err := s.Receive(patient(t))
+	if m.Sequence == 0 && time.Since(start) > 150*time.Millisecond {
+		m, err = s.Receive(patient(t)) // a delay that long widens the join by as much
+	}
+	if err != nil || string(m.Data) != "lost" {
+		t.Fatalf("got %q, %v", m.Data, err)
+	}
+	expect(t, s, "t", "heard")
+}
+
+func TestRestartedPublisher(t *testing.T) {
+	for _, c := range []struct {
+		name      string
+		addr      name
+		restarted bool
+	}{{"prices", "elsewhere", true}, {"", "p", true}, {"", "elsewhere", false}} {
+		t.Run(fmt.Sprint(c), func(t *testing.T) {
+			n := new(network)
+			s, p := n.subscriber(t, pubsub.SubscriberConfig{}, "t"), n.publisher(t, "p", pubsub.PublisherConfig{Name: c.name})
+			n.setDrop(func(d wire.Datagram) bool { return c.restarted && d.Sequence == 1 || d.Flags&wire.Closing != 0 })
+			for _, data := range []string{"0", "1", "2"} {
+				say(t, p, "t", data)
+			}
+			check(t, p.Close()) // unheard, as in a crash
+			n.setDrop(nil)
+			q := n.publisher(t, c.addr, pubsub.PublisherConfig{Name: c.name})
+			say(t, q, "t", "new")
+			say(t, q, "t", "newer")
+
+			expect(t, s, "t", "0")
+			if c.restarted {
+				expectLoss(t, s, 1, 1, pubsub.Expired)
+			} else {
+				expect(t, s, "t", "1")
+			}
+			expect(t, s, "t", "2")
+			if m := expect(t, s, "t", "new"); m.Restarted != c.restarted || m.Sequence != 0 || m.Publisher != q.ID() {
+				t.Errorf("%+v", m)
+			}
+			if expect(t, s, "t", "newer").Restarted || (s.Stats().Restarts == 1) != c.restarted {
+				t.Errorf("%+v", s.Stats())
+			}
+		})
+	}
+}
+
+func TestSilentPublisher(t *testing.T) {
+	n := new(network)
+	s, c := n.subscriber(t, pubsub.SubscriberConfig{Timeout: 100 * time.Millisecond}, "t"), n.node("p", false)
+	inject(t, c, forge(1, 0, "before"), group)
+	expect(t, s, "t", "before")
+	expectLoss(t, s, 1, 0, pubsub.Silent)
+	// After a partition the stream goes on where it was.
+	inject(t, c, forge(1, 0, "before"), group)
+	inject(t, c, forge(1, 1, "after"), group)
+	expect(t, s, "t", "after")
+}
+
+func TestNoWayBack(t *testing.T) {
+	n := new(network)
+	s := n.subscriber(t, pubsub.SubscriberConfig{Timeout: time.Second}, "t")
+	p := n.publisher(t, "p", pubsub.PublisherConfig{Heartbeat: 10 * time.Millisecond})
+	n.setDrop(func(d wire.Datagram) bool { return d.Kind == wire.Nak || fresh(d) && d.Sequence == 0 })
+	say(t, p, "t", "lost")
+	say(t, p, "t", "held")
+	expectLoss(t, s, 0, 1, pubsub.Unanswered)
+	expect(t, s, "t", "held")
+	if s.Stats().Requests == 0 {
+		t.Error("no repair was asked for")
+	}
+}
+
+func TestSlowSubscriber(t *testing.T) {
+	const count, buffer = 50_000, 256 << 10
+	n := new(network)
+	slow := n.subscriber(t, pubsub.SubscriberConfig{Buffer: buffer}, "t")
+	others := []*pubsub.Subscriber{n.subscriber(t, pubsub.SubscriberConfig{}, "t"), n.subscriber(t, pubsub.SubscriberConfig{}, "t")}
+	p := n.publisher(t, "p", pubsub.PublisherConfig{})
+	for _, got := range fanOut(t, p, others, count, mixed) {
+		if got.received != count {
+			t.Errorf("beside a stalled subscriber: %+v", got)
+		}
+	}
+	await(t, "the stalled subscriber to see it all", func() bool { return slow.Stats().Datagrams >= p.Stats().Datagrams })
+	if s := slow.Stats(); s.Buffered > buffer+1024 || s.Overflows == 0 || s.Requests != 0 {
+		t.Errorf("stalled: %+v", s)
+	}
+	got, err := consume(patient(t), slow, 0, count, mixed)
+	if err != nil || got.received == 0 || got.lost == 0 || got.cause != pubsub.Overflow {
+		t.Fatalf("%+v, %v", got, err)
+	}
+	check(t, publish(p, count, count+100, mixed))
+	expectAll(t, slow, count, count+100, mixed)
+}
+
+func TestMessageLongerThanTheBuffer(t *testing.T) {
+	n := new(network)
+	s, p := n.subscriber(t, pubsub.SubscriberConfig{Buffer: 64 << 10}, "t"), n.publisher(t, "p", pubsub.PublisherConfig{})
+	check(t, p.Publish("t", make([]byte, 1<<20)))
+	say(t, p, "t", "next")
+	expectLoss(t, s, 0, 1, pubsub.Overflow)
+	expect(t, s, "t", "next")
+}
+
+// Whatever the faults and however small the buffers, each message is delivered
+// intact or counted as lost, and all memory comes back.
+func TestEveryMessageIsAccountedFor(t *testing.T) {
+	size := func(i uint64) int { return int(i * i * 7919 % 9000 >> (i % 8)) }
+	for seed := range uint64(12) {
+		n := &network{loss: float64(seed%4) / 10, reorder: 0.2, duplicate: 0.1, seed: seed}
+		s := n.subscriber(t, pubsub.SubscriberConfig{Buffer: 64 << 10 << (seed % 3 * 3)}, "t")
+		p := n.publisher(t, "p", pubsub.PublisherConfig{DatagramSize: 512, History: 64 << 10 << (seed % 2 * 5), Heartbeat: 5 * time.Millisecond})
+		fanOut(t, p, []*pubsub.Subscriber{s}, 600, size)
+		if stats := s.Stats(); stats.Received+stats.Lost != 600 || stats.Buffered > 1024 {
+			t.Errorf("seed %d: %+v", seed, stats)
+		}
+		check(t, p.Close())
+	}
+}
