@@ -120,11 +120,14 @@ func (v *view) Size() int { return int(v.size) }
 // MaxLoan returns the most bytes that can be reserved or peeked at once.
 func (v *view) MaxLoan() int { return len(v.data) - int(v.size) }
 
-// Len returns the bytes between the two published cursors. Any goroutine may
-// call it. The result is only a hint: it is not checked, and may be stale.
+// Cursors returns the positions that the reader and the writer have published.
+// Any goroutine may call it. They are not checked, and may be stale.
+func (v *view) Cursors() (head, tail uint64) { return v.head.Load(), v.tail.Load() }
+
+// Len returns the bytes between the Cursors, with the same caveats.
 func (v *view) Len() int {
-	head := v.head.Load()
-	return int(min(v.tail.Load()-head, v.size))
+	head, tail := v.Cursors()
+	return int(min(tail-head, v.size))
 }
 
 func (v *view) offset(position uint64) int { return int(position & (v.size - 1)) }
