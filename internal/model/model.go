@@ -5,7 +5,7 @@
 // on any Linux host and without privileges.
 //
 // The device is [DeviceName], with one RoCE port whose addresses are 127.0.0.1,
-// 127.0.0.2 and ::1. It has RC and UD queue pairs, SRQs and multicast. Like a
+// 127.0.0.2 and ::1. It has RC, UC and UD queue pairs, SRQs and multicast. Like a
 // card, it learns of work only from doorbells and mapped memory, and it refuses
 // what the driver or the card would refuse.
 //
@@ -54,21 +54,15 @@ type (
 
 const (
 	addressEnv = "RINGLANE_MODEL"       // socket name and secret, for children
-	serveEnv   = "RINGLANE_MODEL_SERVE" // secret and options: this process is the model
+	serveEnv   = "RINGLANE_MODEL_SERVE" // the secret: this process is the model
 	traceEnv   = "RINGLANE_MODEL_TRACE"
 
 	listenerFD = 3
 )
 
-// An Option changes the device for its whole life.
-type Option string
-
-// StaticUAR models a kernel before 5.7, which hands out doorbell pages only when the context is made.
-const StaticUAR Option = "static-uar"
-
 func init() {
-	if settings, ok := os.LookupEnv(serveEnv); ok {
-		serve(settings)
+	if secret, ok := os.LookupEnv(serveEnv); ok {
+		serve(secret)
 	}
 	if address := os.Getenv(addressEnv); address != "" {
 		c, err := connect(address)
@@ -84,9 +78,8 @@ func init() {
 }
 
 // serve is the main function of the model's process.
-func serve(settings string) {
-	secret, options, _ := strings.Cut(settings, ",")
-	cfg := device.Config{Secret: secret, StaticUAR: strings.Contains(options, string(StaticUAR))}
+func serve(secret string) {
+	cfg := device.Config{Secret: secret}
 	if os.Getenv(traceEnv) != "" {
 		cfg.Trace = os.Stderr
 	}
@@ -105,9 +98,9 @@ type Model struct {
 }
 
 // Start is [New] for the length of one test, which fails if [Model.Close] does.
-func Start(t testing.TB, options ...Option) *Model {
+func Start(t testing.TB) *Model {
 	t.Helper()
-	m, err := New(options...)
+	m, err := New()
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -120,10 +113,10 @@ func Start(t testing.TB, options ...Option) *Model {
 }
 
 // New starts a model, and makes it the kernel of this process and of children started from now on.
-func New(options ...Option) (*Model, error) {
+func New() (*Model, error) {
 	secret := rand.Text()
 	address := "@ringlane-model-" + rand.Text() + "," + secret
-	m, err := launch(address, fmt.Sprint(secret, ",", options))
+	m, err := launch(address, secret)
 	if err != nil {
 		return nil, fmt.Errorf("model: start: %w", err)
 	}
@@ -141,7 +134,7 @@ func New(options ...Option) (*Model, error) {
 
 // launch starts the model's process. It connects first, since the model ends
 // with its first connection, and so with this process at the latest.
-func launch(address, settings string) (*Model, error) {
+func launch(address, secret string) (*Model, error) {
 	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_SEQPACKET|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		return nil, err
@@ -158,7 +151,7 @@ func launch(address, settings string) (*Model, error) {
 	}
 	process := &exec.Cmd{
 		Path: "/proc/self/exe", Args: []string{"mlx5-model"},
-		Env:    append(os.Environ(), serveEnv+"="+settings, "GOMAXPROCS=1"),
+		Env:    append(os.Environ(), serveEnv+"="+secret, "GOMAXPROCS=1"),
 		Stderr: os.Stderr, ExtraFiles: []*os.File{listener},
 	}
 	if err := process.Start(); err != nil {

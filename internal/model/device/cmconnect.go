@@ -294,13 +294,13 @@ func (id *cmID) initQPAttr(req *abi.UCMInitQPAttr, out []byte) error {
 		}
 	case req.QPState == stateRTR && answered:
 		a = abi.QPAttr{
-			QPAttrMask: maskState | transitions[transition{false, stateInit, stateRTR}].required,
+			QPAttrMask: maskState | transitions[transition{rc, stateInit, stateRTR}].required,
 			AHAttr:     id.routeTo(id.remote.Addr()), PathMTU: portMTU, DestQPNum: id.theirs.QPNum,
 			RQPSN: id.receivePSN, MaxDestRDAtomic: depths.ResponderResources,
 		}
 	case req.QPState == stateRTS && answered:
 		a = abi.QPAttr{
-			QPAttrMask: maskState | transitions[transition{false, stateRTR, stateRTS}].required,
+			QPAttrMask: maskState | transitions[transition{rc, stateRTR, stateRTS}].required,
 			SQPSN:      id.peer.receivePSN, MaxRDAtomic: depths.InitiatorDepth, RNRRetry: id.theirs.RNRRetryCount,
 		}
 		a.RetryCnt, a.Timeout = id.retries()

@@ -18,8 +18,6 @@ type context struct {
 	queues  []*queue // the async queue and the completion channels
 
 	cqeVersion uint8
-	dynamicUAR bool
-	nextBfreg  uint32
 	uars       table[*uar]
 
 	objects     table[object]
@@ -77,9 +75,6 @@ func (ctx *context) releaseAll() {
 	for handle, o := range ctx.objects.all() {
 		ctx.objects.remove(handle)
 		o.release()
-	}
-	for _, u := range ctx.uars.all() {
-		u.release()
 	}
 	ctx.dev.contexts = without(ctx.dev.contexts, ctx)
 }
@@ -191,21 +186,12 @@ func (ctx *context) start(_ abi.GetContext, c *call) (resp abi.GetContextResp, e
 		return resp, refuse(unix.EOPNOTSUPP, "flags or reserved fields are set")
 	case bfregs == 0 || req.NumLowLatencyBfregs >= bfregs:
 		return resp, refuse(unix.EINVAL, "%d of %d registers for low latency", req.NumLowLatencyBfregs, bfregs)
-	case bfregs > maxBfregs:
-		return resp, refuse(unix.ENOMEM, "%d registers", bfregs)
+	case req.LibCaps&abi.MLX5_LIB_CAP_DYN_UAR == 0:
+		return resp, refuse(unix.EOPNOTSUPP, "static UAR pages are not modelled")
 	}
 	ctx.cqeVersion = min(req.MaxCQEVersion, 1)
-	ctx.dynamicUAR = req.LibCaps&abi.MLX5_LIB_CAP_DYN_UAR != 0 && !ctx.dev.cfg.StaticUAR
-	if ctx.dynamicUAR {
-		bfregs = 0
-	}
-	for range bfregs / bfregsPerUAR {
-		if _, err := ctx.newUAR(); err != nil {
-			return resp, err
-		}
-	}
 	driver := abi.MLX5AllocUcontextResp{
-		QPTabSize: 1 << 17, BFRegSize: bfregSize, TotBfregs: bfregs, CacheLineSize: 64,
+		QPTabSize: 1 << 17, BFRegSize: bfregSize, CacheLineSize: 64,
 		MaxSQDescSz: maxSendWQE, MaxRQDescSz: maxReceiveWQE,
 		MaxSendWqebb: maxQueueSize, MaxRecvWR: maxQueueSize, MaxSRQRecvWR: maxQueueSize,
 		NumPorts: 1, CQEVersion: ctx.cqeVersion, LogUARSize: 12, NumUarsPerPage: 1,

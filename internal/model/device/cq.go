@@ -133,7 +133,7 @@ func (ctx *context) createCQ(req abi.CreateCQ, c *call) (resp abi.CreateCQResp, 
 			return resp, refuse(unix.EBADF, "%d is not a completion channel", req.CompChannel)
 		}
 	}
-	if q.uar, err = ctx.uarFor(driver.Flags != 0, uint32(driver.UARPageIndex), 0); err != nil {
+	if q.uar, err = ctx.uarFor(driver.Flags != 0, uint32(driver.UARPageIndex)); err != nil {
 		return resp, err
 	}
 	q.memory = queueMemory{extent{driver.BufAddr, uint64(q.entries) * q.stride}, driver.DBAddr}

@@ -56,7 +56,7 @@ func (d *device) receiversOf(addr netip.Addr, qpn uint32) []*qp {
 	case d.cut:
 	case addr.IsMulticast() && qpn == multicastQPN:
 		return d.groups[addr]
-	case isLocal(addr) && q != nil && q.datagram:
+	case isLocal(addr) && q != nil && q.kind == ud:
 		return []*qp{q}
 	}
 	return nil

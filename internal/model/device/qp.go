@@ -20,6 +20,15 @@ const (
 
 const noUserIndex = 0xffffff
 
+// A transport is the type of a queue pair.
+type transport uint8
+
+const (
+	rc transport = abi.IB_UVERBS_QPT_RC
+	uc transport = abi.IB_UVERBS_QPT_UC
+	ud transport = abi.IB_UVERBS_QPT_UD
+)
+
 type qp struct {
 	ctx               *context
 	pd                *pd
@@ -29,7 +38,7 @@ type qp struct {
 	number            uint32
 	userHandle        uint64
 	userIndex         uint32
-	datagram          bool
+	kind              transport
 	groups            []netip.Addr
 	reported          uint32
 
@@ -57,14 +66,12 @@ type progress struct {
 
 // createQP follows create_qp (core/uverbs_cmd.c) and create_user_qp (hw/mlx5/qp.c).
 func (ctx *context) createQP(req abi.CreateQP, c *call) (resp abi.CreateQPResp, err error) {
-	if req.QPType != abi.IB_UVERBS_QPT_RC && req.QPType != abi.IB_UVERBS_QPT_UD {
+	kind := transport(req.QPType)
+	if kind != rc && kind != uc && kind != ud {
 		return resp, refuse(unix.EOPNOTSUPP, "queue pairs of type %d are not modelled", req.QPType)
 	}
 	driver := abi.Decode[abi.MLX5CreateQP](c.in[1])
-	q := &qp{
-		ctx: ctx, number: ctx.dev.number(), userHandle: req.UserHandle, userIndex: driver.Uidx,
-		datagram: req.QPType == abi.IB_UVERBS_QPT_UD,
-	}
+	q := &qp{ctx: ctx, number: ctx.dev.number(), userHandle: req.UserHandle, userIndex: driver.Uidx, kind: kind}
 	switch {
 	case len(c.in[1]) < 36:
 		return resp, refuse(unix.EINVAL, "%d bytes of driver data", len(c.in[1]))
@@ -79,22 +86,15 @@ func (ctx *context) createQP(req abi.CreateQP, c *call) (resp abi.CreateQPResp, 
 	if err := q.layOut(req, driver); err != nil {
 		return resp, err
 	}
-	bfreg := ctx.nextBfreg % max(1, uint32(len(ctx.uars.slots))*bfregsPerUAR)
-	ctx.nextBfreg++
-	named := driver.Flags&abi.MLX5_QP_FLAG_UAR_PAGE_INDEX != 0
-	if q.uar, err = ctx.uarFor(named, driver.BfregIndex, bfreg/bfregsPerUAR); err != nil {
+	if q.uar, err = ctx.uarFor(driver.Flags&abi.MLX5_QP_FLAG_UAR_PAGE_INDEX != 0, driver.BfregIndex); err != nil {
 		return resp, err
 	}
 	if err := ctx.pinQueue(q.memory); err != nil {
 		return resp, err
 	}
 
-	// Software counts four registers to a page, of which it may use two.
-	driverResp := abi.MLX5CreateQPResp{BfregIndex: bfreg/bfregsPerUAR*4 + bfreg%bfregsPerUAR}
-	if named {
-		driverResp.BfregIndex = 1 << 31 // none
-	}
-	copy(c.out[1], abi.Bytes(&driverResp))
+	const noRegister = 1 << 31
+	copy(c.out[1], abi.Bytes(&abi.MLX5CreateQPResp{BfregIndex: noRegister}))
 	q.holdPartners(1)
 	q.uar.qps[q.number] = q
 	ctx.dev.qps[q.number] = q
@@ -187,7 +187,7 @@ func (ctx *context) attach(req abi.AttachMcast) (none, error) {
 	switch {
 	case err != nil:
 		return none{}, err
-	case !q.datagram || !group.IsMulticast():
+	case q.kind != ud || !group.IsMulticast():
 		return none{}, refuse(unix.EINVAL, "only a UD queue pair can attach, and only to a group")
 	case !slices.Contains(q.groups, group):
 		q.groups = append(q.groups, group)

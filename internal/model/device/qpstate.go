@@ -46,7 +46,7 @@ const (
 const psnMask = 1<<24 - 1
 
 type transition struct {
-	datagram bool
+	kind     transport
 	from, to uint8
 }
 
@@ -54,24 +54,31 @@ type transition struct {
 // it takes (qp_state_table, core/verbs.c). Any state may go to reset, and any
 // but reset to error, with none.
 var transitions = map[transition]struct{ required, optional uint32 }{
-	{false, stateReset, stateInit}: {maskPKeyIndex | maskPort | maskAccess, 0},
-	{false, stateInit, stateInit}:  {0, maskPKeyIndex | maskPort | maskAccess},
-	{false, stateInit, stateRTR}: {
+	{rc, stateReset, stateInit}: {maskPKeyIndex | maskPort | maskAccess, 0},
+	{rc, stateInit, stateInit}:  {0, maskPKeyIndex | maskPort | maskAccess},
+	{rc, stateInit, stateRTR}: {
 		maskRoute | maskMTU | maskDestinationQP | maskReceivePSN | maskResponderResources | maskRNRTimer,
 		maskAccess | maskPKeyIndex,
 	},
-	{false, stateRTR, stateRTS}: {
+	{rc, stateRTR, stateRTS}: {
 		maskTimeout | maskRetries | maskRNRRetries | maskSendPSN | maskInitiatorDepth,
 		maskCurrentState | maskAccess | maskRNRTimer | maskMigrationState,
 	},
-	{false, stateRTS, stateRTS}: {0, maskCurrentState | maskAccess | maskRNRTimer | maskMigrationState},
+	{rc, stateRTS, stateRTS}: {0, maskCurrentState | maskAccess | maskRNRTimer | maskMigrationState},
 
-	{true, stateReset, stateInit}:    {maskPKeyIndex | maskPort | maskQKey, 0},
-	{true, stateInit, stateInit}:     {0, maskPKeyIndex | maskPort | maskQKey},
-	{true, stateInit, stateRTR}:      {0, maskPKeyIndex | maskQKey},
-	{true, stateRTR, stateRTS}:       {maskSendPSN, maskCurrentState | maskQKey},
-	{true, stateRTS, stateRTS}:       {0, maskCurrentState | maskQKey},
-	{true, stateSendError, stateRTS}: {0, maskCurrentState | maskQKey},
+	{uc, stateReset, stateInit}:    {maskPKeyIndex | maskPort | maskAccess, 0},
+	{uc, stateInit, stateInit}:     {0, maskPKeyIndex | maskPort | maskAccess},
+	{uc, stateInit, stateRTR}:      {maskRoute | maskMTU | maskDestinationQP | maskReceivePSN, maskAccess | maskPKeyIndex},
+	{uc, stateRTR, stateRTS}:       {maskSendPSN, maskCurrentState | maskAccess | maskMigrationState},
+	{uc, stateRTS, stateRTS}:       {0, maskCurrentState | maskAccess | maskMigrationState},
+	{uc, stateSendError, stateRTS}: {0, maskCurrentState | maskAccess},
+
+	{ud, stateReset, stateInit}:    {maskPKeyIndex | maskPort | maskQKey, 0},
+	{ud, stateInit, stateInit}:     {0, maskPKeyIndex | maskPort | maskQKey},
+	{ud, stateInit, stateRTR}:      {0, maskPKeyIndex | maskQKey},
+	{ud, stateRTR, stateRTS}:       {maskSendPSN, maskCurrentState | maskQKey},
+	{ud, stateRTS, stateRTS}:       {0, maskCurrentState | maskQKey},
+	{ud, stateSendError, stateRTS}: {0, maskCurrentState | maskQKey},
 }
 
 func (ctx *context) modifyQP(req abi.ModifyQP) (none, error) {
@@ -83,7 +90,7 @@ func (ctx *context) modifyQP(req abi.ModifyQP) (none, error) {
 	if req.AttrMask&maskState != 0 {
 		to = req.QPState
 	}
-	rule, ok := transitions[transition{q.datagram, from, to}]
+	rule, ok := transitions[transition{q.kind, from, to}]
 	ok = ok || to == stateReset || to == stateError && from != stateReset
 	if !ok || req.AttrMask&rule.required != rule.required || req.AttrMask&^(rule.required|rule.optional|maskState) != 0 {
 		return none{}, refuse(unix.EINVAL, "from state %d to %d with mask %#x (needs %#x, takes %#x)",

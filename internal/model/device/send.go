@@ -74,7 +74,7 @@ func (q *qp) work() {
 	}
 	endOfTurn := dev.counts.Bytes + bytesPerTurn
 	for at := 0; at < min(len(entries), blocksPerTurn*blockSize) && dev.counts.Bytes < endOfTurn; {
-		w, err := parseWQE(entries[at:], q.datagram)
+		w, err := parseWQE(entries[at:], q.kind)
 		if err == nil && (w.counter != q.sendDone || w.qpn != q.number) {
 			err = fmt.Errorf("it calls itself entry %d of QP %#x", w.counter, w.qpn)
 		}
@@ -123,10 +123,15 @@ func (q *qp) execute(w *wqe) (syndrome, uint64) {
 	switch {
 	case !ok:
 		return localProtectionError, 0
-	case size > maxMessage, w.isAtomic() && size != 8, q.datagram && size > mtuBytes(portMTU):
+	case size > maxMessage, w.isAtomic() && size != 8, q.kind == ud && size > mtuBytes(portMTU):
 		return localLengthError, 0
-	case q.datagram:
+	case q.kind == ud:
 		return q.sendDatagram(w, local), size
+	case q.kind == uc:
+		if peer := q.peer(); peer == nil || peer.respond(q, w, local) != success {
+			q.ctx.dev.counts.Dropped++
+		}
+		return success, size
 	}
 	return q.request(w, local), size
 }
@@ -158,7 +163,7 @@ func (q *qp) finish(w *wqe, outcome syndrome, size uint64) {
 		return
 	}
 	dev.tracef("QP %#x failed opcode %#x with syndrome %#x", q.number, w.opcode, outcome)
-	if q.datagram {
+	if q.kind != rc {
 		q.enter(stateSendError)
 	} else {
 		q.enter(stateError)

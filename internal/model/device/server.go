@@ -25,9 +25,8 @@ import (
 
 // Config is fixed for the life of a device.
 type Config struct {
-	Secret    string    // what a process must present before it is served
-	StaticUAR bool      // behave as kernels before 5.7, which cannot allocate UARs one by one
-	Trace     io.Writer // if not nil, gets the reason for each refusal and failed work request
+	Secret string    // what a process must present before it is served
+	Trace  io.Writer // if not nil, gets the reason for each refusal and failed work request
 }
 
 // A doorbell is a store to memory, which wakes nobody, so the loop polls. It

@@ -18,9 +18,8 @@ const (
 	firstBfreg   = 0x800
 	bfregSize    = 512 // two halves, used in turn
 	bfregsPerUAR = 2
-	maxBfregs    = 512
 
-	dynamicMapCommand = 9 // the first that the driver gives to mappings it allocates
+	firstMapPage = 9 << 8 // of the offsets that the driver gives to the pages it allocates
 )
 
 // flushInterval is how soon receives posted to a failed queue pair are noticed. No doorbell announces them.
@@ -69,29 +68,22 @@ func (u *uar) release() {
 	unix.Close(u.fd)
 }
 
-// firstPageID keeps the ids of dynamic pages apart from handles and from zero,
+// firstPageID keeps the ids of pages apart from handles and from zero,
 // so that mixing them up shows.
 const firstPageID = 0x40
 
-// uarFor returns the page that a new queue asks for: the one it names, or else
-// the given one of a context with static pages.
-func (ctx *context) uarFor(named bool, pageID, static uint32) (*uar, error) {
-	if named != ctx.dynamicUAR {
-		return nil, refuse(unix.EINVAL, "a queue names its UAR page if and only if pages are dynamic")
-	}
-	if named {
-		static = pageID - firstPageID
-	}
-	u := ctx.uars.get(static)
-	if u == nil {
-		return nil, refuse(unix.EINVAL, "no UAR page %d", pageID)
+// uarFor returns the page that a new queue names. A flag must say that it names one.
+func (ctx *context) uarFor(flagged bool, pageID uint32) (*uar, error) {
+	u := ctx.uars.get(pageID - firstPageID)
+	if !flagged || u == nil {
+		return nil, refuse(unix.EINVAL, "no UAR page %d, or no flag for it", pageID)
 	}
 	return u, nil
 }
 
 // method serves the UAR object (hw/mlx5/main.c), the only one of the ioctl interface that the model has.
 func (ctx *context) method(c *call) error {
-	if c.Args[0] != abi.MLX5_IB_OBJECT_UAR || ctx.dev.cfg.StaticUAR {
+	if c.Args[0] != abi.MLX5_IB_OBJECT_UAR {
 		return refuse(unix.EPROTONOSUPPORT, "no object %#x", c.Args[0])
 	}
 	attrs := make([]wire.Attr, len(c.in[0])/len(abi.Bytes(new(wire.Attr))))
@@ -114,7 +106,7 @@ func (ctx *context) method(c *call) error {
 		if missing != nil {
 			return missing
 		}
-		if *kind > abi.MLX5_IB_UAPI_UAR_ALLOC_TYPE_NC || !ctx.dynamicUAR {
+		if *kind > abi.MLX5_IB_UAPI_UAR_ALLOC_TYPE_NC {
 			return refuse(unix.EOPNOTSUPP, "UAR of type %d", *kind)
 		}
 		u, err := ctx.newUAR()
@@ -122,7 +114,7 @@ func (ctx *context) method(c *call) error {
 			return err
 		}
 		*handle, *pageID = uint64(ctx.objects.add(u)), uint64(firstPageID+u.id)
-		*offset, *length = (dynamicMapCommand<<8+uint64(u.id))*pageSize, pageSize
+		*offset, *length = (firstMapPage+uint64(u.id))*pageSize, pageSize
 		copy(c.out[0], abi.SliceBytes(attrs))
 		return nil
 	case abi.MLX5_IB_METHOD_UAR_OBJ_DESTROY:
@@ -139,15 +131,7 @@ func (ctx *context) method(c *call) error {
 
 func (ctx *context) mapUAR(c *call) (err error) {
 	offset, size := c.Args[0], c.Args[1]
-	page := offset / pageSize
-	var u *uar
-	switch command := page >> 8; {
-	case ctx.dynamicUAR && command >= dynamicMapCommand:
-		u = ctx.uars.get(uint32(page - dynamicMapCommand<<8))
-	case ctx.dynamicUAR:
-	case command == abi.MLX5_IB_MMAP_REGULAR_PAGE, command == abi.MLX5_IB_MMAP_WC_PAGE, command == abi.MLX5_IB_MMAP_NC_PAGE:
-		u = ctx.uars.get(uint32(page & 0xff))
-	}
+	u := ctx.uars.get(uint32(offset/pageSize - firstMapPage))
 	if u == nil || size != pageSize || offset%pageSize != 0 {
 		return refuse(unix.EINVAL, "nothing to map at %#x for %d bytes", offset, size)
 	}

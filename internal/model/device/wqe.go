@@ -89,7 +89,7 @@ var errShortWQE = errors.New("it ends inside a segment")
 // parseWQE decodes the entry at the start of b, which holds one block or more.
 // The fields of the control segment are valid even with an error, and blocks
 // is at least 1 and within b.
-func parseWQE(b []byte, datagram bool) (wqe, error) {
+func parseWQE(b []byte, kind transport) (wqe, error) {
 	size := int(b[7]&0x3f) * segmentSize
 	w := wqe{
 		counter: be.Uint16(b[1:]), opcode: b[3], qpn: be.Uint32(b[4:]) >> 8,
@@ -104,7 +104,7 @@ func parseWQE(b []byte, datagram bool) (wqe, error) {
 	case w.opcode == opNop:
 		return w, nil
 	}
-	rest, err := w.parseHeaders(b[segmentSize:size], datagram)
+	rest, err := w.parseHeaders(b[segmentSize:size], kind)
 	if err != nil {
 		return w, err
 	}
@@ -112,14 +112,15 @@ func parseWQE(b []byte, datagram bool) (wqe, error) {
 }
 
 // parseHeaders decodes what lies between the control segment and the data.
-func (w *wqe) parseHeaders(b []byte, datagram bool) (rest []byte, err error) {
+func (w *wqe) parseHeaders(b []byte, kind transport) (rest []byte, err error) {
 	sends := w.opcode == opSend || w.opcode == opSendImm
+	writes := w.opcode == opWrite || w.opcode == opWriteImm
 	switch {
-	case sends && datagram:
+	case sends && kind == ud:
 		return w.av.parse(b)
 	case sends:
 		return b, nil
-	case datagram || w.opcode != opWrite && w.opcode != opWriteImm && !w.fetches():
+	case kind == ud, kind == uc && !writes, !writes && !w.fetches():
 		return nil, fmt.Errorf("opcode %#x does not suit the queue pair", w.opcode)
 	case len(b) < segmentSize, w.isAtomic() && len(b) < 2*segmentSize:
 		return nil, errShortWQE

@@ -82,7 +82,7 @@ type Counters struct {
 
 	RNR      uint64 // attempts that found no receive posted
 	Timeouts uint64 // attempts that nobody acknowledged
-	Dropped  uint64 // datagrams that a queue pair did not take
+	Dropped  uint64 // unreliable messages that a queue pair did not take
 	Overruns uint64 // CQs that overflowed
 
 	Live Live

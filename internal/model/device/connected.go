@@ -52,12 +52,12 @@ func (q *qp) request(w *wqe, local buffer) syndrome {
 func (q *qp) peer() *qp {
 	dev := q.ctx.dev
 	p := dev.qps[q.attr.DestQPNum]
-	if dev.cut || p == nil || p.datagram || !p.receiving() {
+	if dev.cut || p == nil || p.kind != q.kind || !p.receiving() {
 		return nil
 	}
 	ours, _ := gidAt(q.attr.Dest.SGIDIndex)
 	theirs, _ := gidAt(p.attr.Dest.SGIDIndex)
-	if p.attr.DestQPNum != q.number || p.attr.RQPSN != q.attr.SQPSN || ours.kind != theirs.kind ||
+	if p.attr.DestQPNum != q.number || q.kind == rc && p.attr.RQPSN != q.attr.SQPSN || ours.kind != theirs.kind ||
 		addrOfGID(q.attr.Dest.DGID) != theirs.addr || addrOfGID(p.attr.Dest.DGID) != ours.addr {
 		dev.tracef("QP %#x and QP %#x disagree on numbers, addresses or sequence numbers", q.number, p.number)
 		return nil
@@ -168,8 +168,11 @@ func (q *qp) returnReceive(r receive) {
 	}
 }
 
-// nak refuses a request, which fails the responder too.
+// nak refuses a request. On RC that fails the responder too.
 func (q *qp) nak(reason syndrome) syndrome {
+	if q.kind != rc {
+		return reason
+	}
 	if reason == remoteAccessError {
 		q.failWith(eventQPAccessError)
 	} else {
