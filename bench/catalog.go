@@ -1,0 +1,136 @@
+//go:build linux
+
+package main
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/ringlane/ringlane/bench/internal/results"
+	"github.com/ringlane/ringlane/bench/internal/units"
+)
+
+// A driver is the two ends of one test on one link.
+type driver struct {
+	client func(*trial) error
+	server func(*service) error
+}
+
+type test struct {
+	name, about string
+	driver      driver
+	datagrams   bool
+	paced       bool          // it takes -pace
+	single      bool          // it does not take -conns
+	size        int           // the default
+	conns       []int         // the default, if not 1
+	drops       []float64     // the default; only a test with one takes -loss
+	duration    time.Duration // the default, if not defaultDuration
+}
+
+type link struct {
+	name, about string
+	datagrams   bool
+	rdma        bool // it needs an address on an RDMA device
+	optional    bool // it runs only when named
+	// A rival is no socket, so it brings its own drivers, by test, for one connection on one host.
+	rival map[string]driver
+}
+
+const defaultDuration = 200 * time.Millisecond
+
+var defaultTests = []string{"latency", "rate", "bulk"}
+
+var tests = []test{
+	{name: "latency", about: "round trips: Write, then Read the echo", size: 64, paced: true, driver: driver{latencyClient, streamServer(echo)}},
+	{name: "rate", about: "small one-way Writes", size: 64, driver: driver{floodClient, streamServer(sink)}},
+	{name: "bulk", about: "large one-way Writes", size: 64 << 10, driver: driver{floodClient, streamServer(sink)}},
+	{name: "dial", about: "dial, one round trip, close", size: 64, paced: true, driver: driver{dialClient, streamServer(echo)}},
+	{name: "idle", about: "CPU and memory of idle connections, each used once", size: 64, conns: []int{1000, 10000}, duration: 2 * time.Second, driver: driver{idleClient, streamServer(echo)}},
+	{name: "dgram-latency", about: "datagram round trips", size: 64, datagrams: true, paced: true, single: true, driver: driver{datagramLatencyClient, datagramServer}},
+	{name: "dgram-rate", about: "one-way datagrams that arrive, in batches where the link has them", size: 64, datagrams: true, single: true, driver: driver{datagramRateClient, datagramServer}},
+	{name: "fanout", about: "multicast messages that each pubsub subscriber gets, repairs included", size: 64, datagrams: true, conns: []int{3}, drops: []float64{0, 0.01}, driver: driver{fanoutClient, fanoutServer}},
+}
+
+var links = []link{
+	{name: "shm", about: "Ringlane over shared memory"},
+	{name: "rdma", about: "Ringlane over RDMA", rdma: true},
+	{name: "tcp", about: "Ringlane's fallback to TCP"},
+	{name: "ucx", about: "UCX over shared memory, by ucx_perftest", optional: true, rival: ucxDrivers},
+	{name: "machine", about: "the limit: a bare cache-line ping-pong, and a copy between cores", optional: true, rival: machineDrivers},
+	{name: "net-unix", about: "package net over a Unix socket"},
+	{name: "net-tcp", about: "package net over TCP"},
+	{name: "ud", about: "Ringlane datagrams over RDMA", datagrams: true, rdma: true},
+	{name: "udp", about: "Ringlane datagrams over the kernel's UDP", datagrams: true},
+	{name: "net-udp", about: "package net over UDP, one datagram per call", datagrams: true},
+}
+
+func testNames() (names []string) {
+	for _, t := range tests {
+		names = append(names, t.name)
+	}
+	return names
+}
+
+func linkNames() (names []string) {
+	for _, l := range links {
+		names = append(names, l.name)
+	}
+	return names
+}
+
+// Limits that both ends hold a trial to.
+const (
+	maxSize        = 256 << 20
+	maxConns       = 50000
+	maxSubscribers = 64
+	maxBuffers     = 2 << 30 // size times connections
+	maxPace        = 100_000_000
+)
+
+// spec describes one trial to both ends.
+type spec struct {
+	results.Case
+	Link string
+	Host string `json:",omitzero"` // where to listen, for a client on the server's own host
+}
+
+func (s spec) test() test { return tests[slices.Index(testNames(), s.Test)] }
+func (s spec) link() link { return links[slices.Index(linkNames(), s.Link)] }
+
+// driver returns the trial's driver, if the test runs on the link.
+func (s spec) driver() (driver, bool) {
+	if !slices.Contains(testNames(), s.Test) || !slices.Contains(linkNames(), s.Link) {
+		return driver{}, false
+	}
+	if rival := s.link().rival; rival != nil {
+		d, ok := rival[s.Test]
+		return d, ok && s.Conns == 1 && s.Pace == 0
+	}
+	return s.test().driver, s.test().datagrams == s.link().datagrams
+}
+
+func (s spec) check() error {
+	_, ok := s.driver()
+	switch {
+	case !ok:
+		return fmt.Errorf("no test %q on link %q; are both ends the same release?", s.Test, s.Link)
+	case s.Size < 1 || s.Size > maxSize:
+		return fmt.Errorf("-size must be from 1 B to %s", units.Size(maxSize))
+	case s.test().datagrams && s.Size < headerSize:
+		return fmt.Errorf("-size must be at least %d for %s", headerSize, s.Test)
+	case s.Conns < 1 || s.Conns > maxConns:
+		return fmt.Errorf("-conns must be from 1 to %d", maxConns)
+	case s.Test == "fanout" && s.Conns > maxSubscribers:
+		return fmt.Errorf("-conns must not exceed %d for fanout", maxSubscribers)
+	case s.Size*s.Conns > maxBuffers:
+		return fmt.Errorf("-size times -conns must not exceed %s", units.Size(maxBuffers))
+	case s.Pace < 0 || s.Pace > maxPace:
+		return fmt.Errorf("-pace must not exceed %d", maxPace)
+	case !(s.Drop >= 0 && s.Drop <= 0.5):
+		return errors.New("-loss must not exceed 50%")
+	}
+	return nil
+}

@@ -1,0 +1,141 @@
+package results
+
+import (
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+	"unicode"
+	"unicode/utf8"
+
+	"github.com/ringlane/ringlane/bench/internal/units"
+)
+
+// table is a heading and rows. The first textColumns are names and the rest are figures.
+type table [][]string
+
+const textColumns = 2
+
+// table has a row for each result and a column for each metric that some result has.
+func (run *Run) table() table {
+	t := table{{"test", "link"}}
+	shown := slices.DeleteFunc(slices.Clone(metrics), func(m *metric) bool {
+		return !slices.ContainsFunc(run.Results, func(r Result) bool { return r.values(m) != nil })
+	})
+	for _, m := range shown {
+		t[0] = append(t[0], m.heading)
+	}
+	var baselines []string
+	for i := range run.Results {
+		r := &run.Results[i]
+		row := []string{"", r.Link}
+		if i == 0 || r.Case != run.Results[i-1].Case {
+			row[0] = r.Case.String()
+		}
+		for _, m := range shown {
+			row = append(row, cell(r.values(m), m.format))
+		}
+		gains := run.gains(r)
+		if gains != nil && !slices.Contains(baselines, r.Baseline) {
+			baselines = append(baselines, r.Baseline)
+		}
+		t = append(t, append(row, cell(gains, times)))
+	}
+	t[0] = append(t[0], "vs "+strings.Join(baselines, "/"))
+	if baselines == nil {
+		for i, row := range t {
+			t[i] = row[:len(row)-1]
+		}
+	}
+	return t
+}
+
+func cell(values []float64, format func(float64) string) string {
+	if values == nil {
+		return ""
+	}
+	return format(median(values))
+}
+
+func times(v float64) string { return units.Number(v) + "×" }
+
+// Printable keeps text from a file or a peer from steering a terminal or breaking a line.
+func Printable(s string) string {
+	return strings.Map(func(r rune) rune {
+		if unicode.IsGraphic(r) {
+			return r
+		}
+		return ' '
+	}, s)
+}
+
+func (t table) String() string {
+	widths := make([]int, len(t[0]))
+	for _, row := range t {
+		for i, text := range row {
+			widths[i] = max(widths[i], utf8.RuneCountInString(text))
+		}
+	}
+	var out strings.Builder
+	for _, row := range t {
+		line := ""
+		for i, text := range row {
+			width := widths[i]
+			if i < textColumns {
+				width = -width
+			}
+			line += fmt.Sprintf("%*s  ", width, Printable(text))
+		}
+		out.WriteString(strings.TrimRight(line, " ") + "\n")
+	}
+	return out.String()
+}
+
+// footnotes say how to read the table and where it was measured.
+func (run *Run) footnotes() []string {
+	var lines []string
+	if run.Label != "" {
+		lines = append(lines, run.Label)
+	}
+	if len(run.Results) > 0 {
+		lines = append(lines, fmt.Sprintf("Medians of %d interleaved rounds. Times are round trips; CPU is both ends together.", len(run.Results[0].Samples)))
+	}
+	if run.Client == run.Server {
+		lines = append(lines, "Both ends: "+run.Client.String())
+	} else {
+		lines = append(lines, "Client: "+run.Client.String(), "Server: "+run.Server.String())
+	}
+	lines = append(lines, run.Notes...)
+	for i, line := range lines {
+		lines[i] = Printable(line)
+	}
+	return lines
+}
+
+// WriteTable writes the medians for a terminal.
+func (run *Run) WriteTable(w io.Writer) error {
+	_, err := fmt.Fprintf(w, "%v\n%s\n", run.table(), strings.Join(run.footnotes(), "\n"))
+	return err
+}
+
+var markdownText = strings.NewReplacer(`\`, `\\`, "|", `\|`, "*", `\*`, "_", `\_`, "`", "\\`", "[", `\[`, "<", "&lt;", "&", "&amp;", "#", `\#`)
+
+// WriteMarkdown writes the medians as a Markdown table.
+func (run *Run) WriteMarkdown(w io.Writer) error {
+	var out strings.Builder
+	for i, row := range run.table() {
+		for _, text := range row {
+			out.WriteString("| " + markdownText.Replace(Printable(text)) + " ")
+		}
+		out.WriteString("|\n")
+		if i == 0 {
+			out.WriteString(strings.Repeat("|---", textColumns) + strings.Repeat("|--:", len(row)-textColumns) + "|\n")
+		}
+	}
+	out.WriteString("\n")
+	for _, line := range append(run.footnotes(), "Command: "+Printable(run.Command)) {
+		out.WriteString("- " + markdownText.Replace(line) + "\n")
+	}
+	_, err := io.WriteString(w, out.String())
+	return err
+}

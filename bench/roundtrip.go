@@ -1,0 +1,146 @@
+//go:build linux
+
+package main
+
+import (
+	"context"
+	"errors"
+	"io"
+	"net"
+	"time"
+)
+
+// echo returns each message whole.
+func echo(v *service, c net.Conn) error {
+	buf := make([]byte, v.Size)
+	for {
+		if _, err := io.ReadFull(c, buf); err == io.EOF {
+			return nil
+		} else if err != nil {
+			return err
+		}
+		if _, err := c.Write(buf); err != nil {
+			return err
+		}
+	}
+}
+
+func exchange(c net.Conn, out, in []byte) error {
+	if _, err := c.Write(out); err != nil {
+		return err
+	}
+	_, err := io.ReadFull(c, in)
+	return err
+}
+
+func checkedExchange(c net.Conn, out, in []byte) error {
+	if err := exchange(c, out, in); err != nil {
+		return err
+	}
+	return compare(out, in)
+}
+
+// replies returns a buffer for each connection, already touched.
+func (t *trial) replies() [][]byte {
+	buffers := make([][]byte, t.Conns)
+	for i := range buffers {
+		buffers[i] = fill(make([]byte, t.Size, t.Size+128), 1) // the spare room keeps them off one cache line
+	}
+	return buffers
+}
+
+func latencyClient(t *trial) error {
+	out, in := payload(t.Size), t.replies()
+	return t.withConns(func(conns []stream) error {
+		err := t.warmUp(t.Conns, func(w *worker) (err error) {
+			varied := make([]byte, t.Size)
+			for seed := uint64(w.index)<<32 + 1; err == nil && (w.ops == 0 || !w.stop.Load()); seed++ {
+				err = checkedExchange(conns[w.index], fill(varied, seed), in[w.index])
+				w.ops++
+			}
+			return err
+		})
+		if err != nil {
+			return err
+		}
+		err = t.measure(t.Conns, func(w *worker) error {
+			c, in := conns[w.index], in[w.index]
+			if t.Pace > 0 {
+				return t.pace(w, func() error { return exchange(c, out, in) })
+			}
+			return pingPong(w, c, out, in)
+		})
+		// A new message comes back intact only if the timed part lost and added nothing.
+		fill(out, 1<<63)
+		for i := 0; i < len(conns) && err == nil; i++ {
+			err = checkedExchange(conns[i], out, in[i])
+		}
+		return err
+	})
+}
+
+// pingPong reads the clock and records while the message is in flight, when there is nothing else
+// to do. From one such reading to the next is exactly one Read and one Write.
+func pingPong(w *worker, c net.Conn, out, in []byte) error {
+	last := time.Duration(-1)
+	for more := true; more; w.ops++ {
+		if _, err := c.Write(out); err != nil {
+			return err
+		}
+		now := w.now()
+		if last >= 0 {
+			w.times.Record(now - last)
+			more = !w.stop.Load()
+		}
+		last = now
+		if _, err := io.ReadFull(c, in); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func dialClient(t *trial) error {
+	out, in := payload(t.Size), t.replies()
+	visit := func(w *worker, use func(c net.Conn, out, in []byte) error) error {
+		c, err := t.dial()
+		if err != nil {
+			return err
+		}
+		defer context.AfterFunc(t.ctx, func() { c.Close() })()
+		return errors.Join(use(c, out, in[w.index]), c.Close())
+	}
+	if err := t.warmUp(t.Conns, func(w *worker) error { return visit(w, checkedExchange) }); err != nil {
+		return err
+	}
+	return t.measure(t.Conns, func(w *worker) error {
+		return t.timeEach(w, func() error { return visit(w, exchange) })
+	})
+}
+
+func idleClient(t *trial) error {
+	out, in := payload(t.Size), make([]byte, t.Size)
+	client0, server0, err := t.usage(opMemory)
+	if err != nil {
+		return err
+	}
+	return t.withConns(func(conns []stream) error {
+		for _, c := range conns {
+			if err := checkedExchange(c, out, in); err != nil {
+				return err
+			}
+		}
+		t.sleep(t.duration / 4) // for the last spinner to park and the collector to finish
+		err := t.account(func() (time.Duration, error) {
+			start := time.Now()
+			t.sleep(t.duration)
+			return time.Since(start), context.Cause(t.ctx)
+		})
+		if err != nil {
+			return err
+		}
+		client1, server1, err := t.usage(opMemory)
+		t.sample.Memory = float64(max(client1.Memory-client0.Memory+server1.Memory-server0.Memory, 0))
+		return err
+	})
+}
