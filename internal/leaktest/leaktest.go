@@ -3,7 +3,7 @@
 // Package leaktest checks that a test gives back its goroutines, descriptors, mappings and
 // pinned memory. It looks at the whole process, so it does not suit parallel tests.
 //
-// Private anonymous mappings cannot be told from the Go runtime's own and are not counted.
+// Private anonymous mappings look like the Go runtime's own, so only package mmap's are counted.
 package leaktest
 
 import (
@@ -15,6 +15,8 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/ringlane/ringlane/mmap"
 )
 
 // Patience is how long Check waits for things to be released.
@@ -42,6 +44,7 @@ func Check(t testing.TB, ignore ...string) {
 // Snapshot is what the process held at one moment.
 type Snapshot struct {
 	held     []item
+	areas    int
 	pinnedKB int
 }
 
@@ -57,7 +60,7 @@ func Take() (Snapshot, error) {
 	}
 	_, _ = r.Close(), w.Close()
 
-	s := Snapshot{held: goroutines()}
+	s := Snapshot{held: goroutines(), areas: mmap.Areas()}
 	for _, add := range []func() error{s.addDescriptors, s.addMappings, s.addPinned} {
 		if err := add(); err != nil {
 			return Snapshot{}, fmt.Errorf("leaktest: %w", err)
@@ -96,6 +99,10 @@ func (s *Snapshot) beyond(before *Snapshot) []string {
 		if allowed[it.key]--; allowed[it.key] < 0 {
 			leaks = append(leaks, it.description)
 		}
+	}
+	// A shared mapping that leaked is listed above, and is one of the areas too.
+	if s.areas > before.areas && !slices.ContainsFunc(leaks, func(leak string) bool { return strings.HasPrefix(leak, "mapping ") }) {
+		leaks = append(leaks, fmt.Sprintf("private mappings: %d", s.areas-before.areas))
 	}
 	if s.pinnedKB > before.pinnedKB {
 		leaks = append(leaks, fmt.Sprintf("pinned memory: %d KiB", s.pinnedKB-before.pinnedKB))
