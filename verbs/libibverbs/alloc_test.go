@@ -1,0 +1,11 @@
+//go:build linux && !race
+
+package libibverbs_test
+
+import (
+	"testing"
+
+	"github.com/ringlane/ringlane/verbs/internal/verbstest"
+)
+
+func TestLabNoAllocation(t *testing.T) { verbstest.NoAllocation(t, "libibverbs") }
