@@ -1,0 +1,79 @@
+//go:build linux
+
+// Package exampletest runs an example's server and client as two processes and
+// checks what they print, and on which link they ran.
+package exampletest
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/ringlane/ringlane/examples/internal/demo"
+	"github.com/ringlane/ringlane/internal/labtest"
+	"github.com/ringlane/ringlane/internal/proctest"
+)
+
+// OnHost checks the example on shm, with a client that is held to tcp, and as
+// one process. The role runs [demo.Example.Run]; want is the client's output.
+func OnHost(t *testing.T, role proctest.Role, want string) {
+	for link, links := range map[string]string{"shm": "", "tcp": "tcp"} {
+		t.Run(link, func(t *testing.T) {
+			server := proctest.Start(t, role.Cmd("-listen", "127.0.0.1:0"))
+			check(t, server, role.Cmd().WithEnv("RINGLANE_LINKS="+links), link, want)
+		})
+	}
+	t.Run("one process", func(t *testing.T) { checkClient(t, proctest.Run(t, role.Cmd()), "shm", want) })
+}
+
+// InLab checks the example on rdma, between two guests.
+func InLab(t *testing.T, role proctest.Role, want string) {
+	labtest.Need(t)
+	server := labtest.Peer.Start(t, role.Cmd("-listen", labtest.Peer.IPv4().String()+":0").WithEnv(LabPatience))
+	check(t, server, role.Cmd().WithEnv(LabPatience), "rdma", want)
+}
+
+// LabPatience keeps a slow emulated handshake from falling back to TCP.
+const LabPatience = "RINGLANE_HANDSHAKE_TIMEOUT=30s"
+
+func check(t *testing.T, server *proctest.Proc, client proctest.Cmd, link, want string) {
+	client.Args = append(client.Args, "-dial", strings.TrimPrefix(server.Line(), "listening on "))
+	checkClient(t, proctest.Run(t, client), link, want)
+	if _, line := splitLast(server.Success()); count(t, line)[link] == 0 {
+		t.Errorf("the server says %q, want some on %s", line, link)
+	}
+}
+
+func checkClient(t *testing.T, output, link, want string) {
+	got, line := splitLast(output)
+	if got != want {
+		t.Errorf("the client printed:\n%s\nwant:\n%s", got, want)
+	}
+	OnlyOn(t, line, link)
+}
+
+func splitLast(output string) (before, line string) {
+	output = strings.TrimSuffix(output, "\n")
+	i := strings.LastIndexByte(output, '\n') + 1
+	return output[:i], output[i:]
+}
+
+// OnlyOn checks that a line from [demo.Links] has connections on one link and no other.
+func OnlyOn(t *testing.T, line, link string) {
+	t.Helper()
+	for name, n := range count(t, line) {
+		if (n > 0) != (name == link) {
+			t.Errorf("%q, want all on %s", line, link)
+			return
+		}
+	}
+}
+
+func count(t *testing.T, line string) map[string]int {
+	t.Helper()
+	var shm, rdma, tcp int
+	if _, err := fmt.Sscanf(line, demo.LinksFormat, &shm, &rdma, &tcp); err != nil {
+		t.Fatalf("%q: %v", line, err)
+	}
+	return map[string]int{"shm": shm, "rdma": rdma, "tcp": tcp}
+}

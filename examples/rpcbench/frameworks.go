@@ -1,0 +1,103 @@
+//go:build linux
+
+package main
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"io"
+	"net"
+	"net/http"
+	"strconv"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
+	pb "google.golang.org/grpc/interop/grpc_testing"
+)
+
+const maxSize = 64 << 20
+
+type dialFunc func(ctx context.Context, network, address string) (net.Conn, error)
+
+// A framework answers each request with the same reply, which its client checks.
+type framework struct {
+	serve   func(l net.Listener, reply []byte) error
+	connect func(dial dialFunc, address string, callers int, reply []byte) (client, error)
+}
+
+// A client gives each concurrent caller a function that makes one request.
+type client struct {
+	caller func() func() error
+	close  func()
+}
+
+var frameworks = map[string]framework{"http": {serveHTTP, connectHTTP}, "grpc": {serveGRPC, connectGRPC}}
+
+var errWrongReply = errors.New("a reply differs from what the server sends")
+
+func serveHTTP(l net.Listener, reply []byte) error {
+	kind, length := []string{"application/octet-stream"}, []string{strconv.Itoa(len(reply))}
+	return http.Serve(l, http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		w.Header()["Content-Type"], w.Header()["Content-Length"] = kind, length
+		_, _ = w.Write(reply) // the client checks
+	}))
+}
+
+// connectHTTP uses HTTP/1.1, and so a connection for each caller.
+func connectHTTP(dial dialFunc, address string, callers int, reply []byte) (client, error) {
+	c := &http.Client{Transport: &http.Transport{DialContext: dial, MaxIdleConnsPerHost: callers, MaxConnsPerHost: callers}}
+	url := "http://" + address + "/"
+	return client{close: c.CloseIdleConnections, caller: func() func() error {
+		var body bytes.Buffer
+		return func() error {
+			response, err := c.Get(url)
+			if err != nil {
+				return err
+			}
+			defer response.Body.Close()
+			body.Reset()
+			if _, err = io.Copy(&body, response.Body); err == nil && !bytes.Equal(body.Bytes(), reply) {
+				return errWrongReply
+			}
+			return err
+		}
+	}}, nil
+}
+
+type service struct {
+	pb.UnimplementedBenchmarkServiceServer
+	reply *pb.SimpleResponse
+}
+
+func (s service) UnaryCall(context.Context, *pb.SimpleRequest) (*pb.SimpleResponse, error) {
+	return s.reply, nil
+}
+
+func serveGRPC(l net.Listener, reply []byte) error {
+	server := grpc.NewServer()
+	pb.RegisterBenchmarkServiceServer(server, service{reply: &pb.SimpleResponse{Payload: &pb.Payload{Body: reply}}})
+	return server.Serve(l)
+}
+
+// connectGRPC has all callers share one connection, as gRPC clients do.
+func connectGRPC(dial dialFunc, address string, _ int, reply []byte) (client, error) {
+	conn, err := grpc.NewClient("passthrough:///"+address,
+		grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(2*maxSize)),
+		grpc.WithContextDialer(func(ctx context.Context, address string) (net.Conn, error) { return dial(ctx, "tcp", address) }))
+	if err != nil {
+		return client{}, err
+	}
+	c := pb.NewBenchmarkServiceClient(conn)
+	return client{close: func() { conn.Close() }, caller: func() func() error {
+		request := &pb.SimpleRequest{ResponseSize: int32(len(reply))}
+		return func() error {
+			response, err := c.UnaryCall(context.Background(), request)
+			if err == nil && !bytes.Equal(response.GetPayload().GetBody(), reply) {
+				return errWrongReply
+			}
+			return err
+		}
+	}}, nil
+}

@@ -1,0 +1,125 @@
+//go:build linux
+
+package main
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/ringlane/ringlane/examples/internal/demo"
+)
+
+func measure(c *config, args []string, out io.Writer) (err error) {
+	s, err := startServer(args)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, s.stop()) }()
+	stopProfile, err := c.startProfile("client")
+	if err != nil {
+		return err
+	}
+	defer stopProfile()
+
+	r, sides := newReport(c, args, out), c.sides()
+	for _, test := range c.tests {
+		for _, callers := range c.callers {
+			var pair [2]result
+			for i, side := range sides {
+				pair[i] = result{Test: test, Size: c.size, Conns: callers, Pace: c.pace, Link: side.name, Baseline: sides[0].name}
+			}
+			for round := range c.rounds {
+				for _, i := range []int{round % 2, 1 - round%2} { // each goes first in turn
+					sides[i].labelled(func() { err = trial(c, s, sides[i], &pair[i]) })
+					if err != nil {
+						return fmt.Errorf("%s on %s: %w", test, sides[i].name, err)
+					}
+				}
+			}
+			r.add(pair[0], pair[1])
+		}
+	}
+	return r.save(c.json)
+}
+
+// trial adds one sample to r, on connections of its own.
+func trial(c *config, s *server, side side, r *result) error {
+	client, err := frameworks[r.Test].connect(side.dial, s.addresses[r.Test+side.name], r.Conns, demo.Payload(c.size))
+	if err != nil {
+		return err
+	}
+	defer client.close()
+	if _, err := load(client, r.Conns, c.pace, min(c.duration/4, 200*time.Millisecond)); err != nil { // warm up
+		return err
+	}
+
+	serverBefore, err := s.cpuTime()
+	if err != nil {
+		return err
+	}
+	clientBefore, start := cpuTime(), time.Now()
+	each, err := load(client, r.Conns, c.pace, c.duration)
+	if err != nil {
+		return err
+	}
+	elapsed, clientCPU := time.Since(start), cpuTime()-clientBefore
+	serverAfter, err := s.cpuTime()
+	if err != nil {
+		return err
+	}
+
+	all := slices.Concat(each...)
+	slices.Sort(all)
+	quantile := func(q float64) float64 { return float64(all[int(q*float64(len(all)-1)+0.5)]) }
+	r.Samples = append(r.Samples, sample{
+		Seconds: elapsed.Seconds(), Ops: float64(len(all)),
+		ClientCPU: clientCPU.Seconds(), ServerCPU: (serverAfter - serverBefore).Seconds(),
+		P50: quantile(0.5), P99: quantile(0.99), P999: quantile(0.999), Max: quantile(1),
+	})
+	return nil
+}
+
+// load returns each caller's latencies. Each makes at least one request.
+func load(c client, callers, pace int, duration time.Duration) ([][]time.Duration, error) {
+	each, errs := make([][]time.Duration, callers), make([]error, callers)
+	var running sync.WaitGroup
+	var gap time.Duration
+	if pace > 0 {
+		gap = time.Second / time.Duration(pace)
+	}
+	start := time.Now()
+	for i := range callers {
+		running.Go(func() {
+			each[i], errs[i] = callUntil(c.caller(), start.Add(time.Duration(i)*gap), time.Duration(callers)*gap, start.Add(duration))
+		})
+	}
+	running.Wait()
+	return each, cmp.Or(errs...)
+}
+
+// callUntil makes a request every period, or back to back if that is 0. A
+// request that its predecessor delayed is timed from when it was due.
+func callUntil(call func() error, due time.Time, period time.Duration, end time.Time) ([]time.Duration, error) {
+	var latencies []time.Duration
+	for now := time.Now(); len(latencies) == 0 || now.Before(end) && due.Before(end); due = due.Add(period) {
+		if period == 0 {
+			due = now
+		}
+		begin := due
+		if due.After(now) {
+			time.Sleep(due.Sub(now))
+			begin = time.Now()
+		}
+		if err := call(); err != nil {
+			return nil, err
+		}
+		now = time.Now()
+		latencies = append(latencies, now.Sub(begin))
+	}
+	return latencies, nil
+}
