@@ -64,12 +64,12 @@ func (s *srq) PostRecv(wrs []provider.RecvWR) (n int, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, maxSGE := s.Cap(); n < len(wrs); n++ {
-		if s.head == s.tail {
-			err = provider.ErrQueueFull
-			break
-		}
 		wr := &wrs[n]
 		if _, err = wr.Check(maxSGE); err != nil {
+			break
+		}
+		if s.head == s.tail {
+			err = provider.ErrQueueFull
 			break
 		}
 		e := s.entry(s.head)
