@@ -38,7 +38,7 @@ type config struct {
 }
 
 const (
-	outputFlags  = "json csv md html"
+	outputFlags  = "json csv md html svg"
 	measureFlags = outputFlags + " tests links size conns pace rounds time loss vs label q cpu"
 )
 
@@ -61,7 +61,7 @@ func (cfg *config) flags() *flag.FlagSet {
 	f.Func("size", "message `sizes`: 64, 64k, 1MiB, a list, or a doubling range such as 64..1MiB", into(&cfg.sizes, list(units.ParseSize)))
 	f.Func("conns", "`numbers` of connections, or of subscribers: 1,64 or 1..1k", into(&cfg.conns, list(units.ParseCount)))
 	f.Func("pace", "a fixed `rate` per second, such as 10k, in place of running flat out", into(&cfg.pace, units.ParseCount))
-	f.Func("time", "`duration` of each sample, such as 500ms or 1m30s (default 200ms; 2s for idle)", into(&cfg.duration, units.ParseDuration))
+	f.Func("time", "`duration` of each sample, such as 500ms or 1m30s (default 200ms, or more for tests that wait)", into(&cfg.duration, units.ParseDuration))
 	f.Func("rounds", "`number` of samples of each link (default 5)", into(&cfg.rounds, units.ParseCount))
 	f.Func("loss", "`percentage` of datagrams that each fanout subscriber drops, such as 5% (default: both 0% and 1%)", func(s string) error {
 		share, err := units.ParsePercent(s)

@@ -30,6 +30,7 @@ const (
 	opBegin  operation = "begin"  // listen for a trial
 	opUsage  operation = "usage"  // report what has been used and received
 	opMemory operation = "memory" // the same, after returning free memory to the system
+	opPing   operation = "ping"   // only answer
 	opEnd    operation = "end"    // stop listening, and report any failure
 )
 

@@ -91,7 +91,7 @@ func (t *trial) withPinger(f func(*pinger) error) error {
 	} else if err != nil {
 		return unavailable{err}
 	}
-	if err := t.warmUp(1, func(w *worker) error { return t.timeEach(w, p.check) }); err != nil {
+	if err := t.warmUp(1, func(w *worker) error { return w.repeat(p.check) }); err != nil {
 		return err
 	}
 	if err := f(p); err != nil {

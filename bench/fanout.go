@@ -203,11 +203,8 @@ func fanoutClient(t *trial) error {
 	clear(message[:8])
 	err = t.account(func() (time.Duration, error) {
 		w := make([]worker, 1)
-		_, err := t.phase(w, t.duration, func(w *worker) (err error) {
-			for ; err == nil && (w.ops == 0 || !w.stop.Load()); w.ops++ {
-				err = publish(message)
-			}
-			return err
+		_, err := t.phase(w, t.duration, func(w *worker) error {
+			return w.repeat(func() error { return publish(message) })
 		})
 		if err != nil {
 			return 0, err

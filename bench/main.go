@@ -20,7 +20,7 @@ const usage = `usage:
   bench [flags]                     measure on this host, against a server that it starts
   bench server [flags] [ADDRESS]    wait for clients (default :` + defaultPort + `)
   bench client [flags] HOST[:PORT]  measure against that server
-  bench report [flags] RUN.json     show a saved run, or convert it with -csv, -md or -html
+  bench report [flags] RUN.json     show a saved run, or convert it with -csv, -md, -html or -svg
   bench compare OLD.json NEW.json   show what changed between two saved runs
 `
 

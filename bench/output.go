@@ -23,6 +23,7 @@ var formats = map[string]struct {
 	"csv":  {"the medians as CSV", (*results.Run).WriteCSV},
 	"md":   {"the table as Markdown", (*results.Run).WriteMarkdown},
 	"html": {"a report with plots", (*results.Run).WriteHTML},
+	"svg":  {"the plots alone", (*results.Run).WriteSVG},
 }
 
 // outputs maps each path, or "-" for standard output, to its format.

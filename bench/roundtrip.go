@@ -52,13 +52,9 @@ func (t *trial) replies() [][]byte {
 func latencyClient(t *trial) error {
 	out, in := payload(t.Size), t.replies()
 	return t.withConns(func(conns []stream) error {
-		err := t.warmUp(t.Conns, func(w *worker) (err error) {
+		err := t.warmUp(t.Conns, func(w *worker) error {
 			varied := make([]byte, t.Size)
-			for seed := uint64(w.index)<<32 + 1; err == nil && (w.ops == 0 || !w.stop.Load()); seed++ {
-				err = checkedExchange(conns[w.index], fill(varied, seed), in[w.index])
-				w.ops++
-			}
-			return err
+			return w.repeat(func() error { return checkedExchange(conns[w.index], fill(varied, w.seed()), in[w.index]) })
 		})
 		if err != nil {
 			return err
@@ -115,32 +111,5 @@ func dialClient(t *trial) error {
 	}
 	return t.measure(t.Conns, func(w *worker) error {
 		return t.timeEach(w, func() error { return visit(w, exchange) })
-	})
-}
-
-func idleClient(t *trial) error {
-	out, in := payload(t.Size), make([]byte, t.Size)
-	client0, server0, err := t.usage(opMemory)
-	if err != nil {
-		return err
-	}
-	return t.withConns(func(conns []stream) error {
-		for _, c := range conns {
-			if err := checkedExchange(c, out, in); err != nil {
-				return err
-			}
-		}
-		t.sleep(t.duration / 4) // for the last spinner to park and the collector to finish
-		err := t.account(func() (time.Duration, error) {
-			start := time.Now()
-			t.sleep(t.duration)
-			return time.Since(start), context.Cause(t.ctx)
-		})
-		if err != nil {
-			return err
-		}
-		client1, server1, err := t.usage(opMemory)
-		t.sample.Memory = float64(max(client1.Memory-client0.Memory+server1.Memory-server0.Memory, 0))
-		return err
 	})
 }

@@ -21,7 +21,7 @@ import (
 
 const (
 	helloLimit = 30 * time.Second
-	turnLimit  = 3 * time.Second // long enough for a client that has just left to be cleared up
+	turnLimit  = 10 * time.Second // long enough for a client that has just left to be cleared up
 )
 
 // withPort adds the default port to a bare host.
@@ -116,6 +116,7 @@ func (s *session) handle(req request) (rep reply, err error) {
 	switch {
 	case req.Op == opBegin && s.current == nil:
 		rep.Address, err = s.begin(req.Spec)
+	case req.Op == opPing:
 	case req.Op == opEnd:
 		err = s.end()
 	case (req.Op == opUsage || req.Op == opMemory) && s.current != nil:

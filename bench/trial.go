@@ -79,6 +79,19 @@ type worker struct {
 // now reads only the monotonic clock, at half the cost of time.Now.
 func (w *worker) now() time.Duration { return time.Since(w.start) }
 
+// repeat calls op until the phase ends.
+func (w *worker) repeat(op func() error) error {
+	for ; w.ops == 0 || !w.stop.Load(); w.ops++ {
+		if err := op(); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// seed differs for each worker and operation.
+func (w *worker) seed() uint64 { return uint64(w.index+1)<<40 + uint64(w.ops) }
+
 // phase runs work on each connection at once, for about the duration, and returns how long it took.
 func (t *trial) phase(workers []worker, duration time.Duration, work func(*worker) error) (time.Duration, error) {
 	stop, gate := new(stopFlag), make(chan struct{})
@@ -118,11 +131,16 @@ func (t *trial) measure(n int, work func(*worker) error) error {
 		s.Ops += float64(workers[i].ops)
 		fewest = min(fewest, workers[i].ops)
 	}
-	s.P50, s.P99, s.P999, s.Max = float64(all.Quantile(0.5)), float64(all.Quantile(0.99)), float64(all.Quantile(0.999)), float64(all.Max())
+	t.setTimes(all)
 	if n > 1 && t.Pace == 0 && s.Ops > 0 {
 		s.Slowest = float64(fewest) * float64(n) / s.Ops
 	}
 	return err
+}
+
+func (t *trial) setTimes(h *histogram.Histogram) {
+	s := &t.sample
+	s.P50, s.P99, s.P999, s.Max = float64(h.Quantile(0.5)), float64(h.Quantile(0.99)), float64(h.Quantile(0.999)), float64(h.Max())
 }
 
 // account records the time that f reports, and the CPU time that both ends use meanwhile.

@@ -2,6 +2,7 @@ package results
 
 import (
 	_ "embed"
+	"fmt"
 	"html/template"
 	"io"
 	"strconv"
@@ -24,4 +25,22 @@ func (run *Run) WriteHTML(w io.Writer) error {
 		Footnotes []string
 		Charts    []chart
 	}{run, t[0], t[1:], run.footnotes(), run.charts()})
+}
+
+// WriteSVG writes the report's plots as one image, two abreast.
+func (run *Run) WriteSVG(w io.Writer) error {
+	const gap = 8
+	charts := run.charts()
+	if _, err := fmt.Fprintf(w, `<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 %d %d">`,
+		2*chartWidth+gap, (len(charts)+1)/2*(chartHeight+gap)); err != nil {
+		return err
+	}
+	for i, c := range charts {
+		c.X, c.Y = float64(i%2*(chartWidth+gap)), float64(i/2*(chartHeight+gap))
+		if err := report.ExecuteTemplate(w, "chart", c); err != nil {
+			return err
+		}
+	}
+	_, err := io.WriteString(w, "</svg>\n")
+	return err
 }

@@ -42,7 +42,7 @@ var (
 	slowest = metric{"slowest conn", "slowest_share",
 		func(_ Case, s Sample) float64 { return s.Slowest }, units.Percent, true}
 	idleCPU = metric{"idle CPU", "idle_cores", func(_ Case, s Sample) float64 {
-		if s.Ops+s.Lost > 0 {
+		if s.Ops+s.Lost+s.P50 > 0 {
 			return 0
 		}
 		return per(s.ClientCPU+s.ServerCPU, s.Seconds)

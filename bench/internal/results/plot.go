@@ -12,10 +12,10 @@ import (
 // chart is laid out in pixels, ready for the template. Its values lie on a logarithmic axis,
 // since links differ by orders of magnitude.
 type chart struct {
-	Title          string
-	Width, Height  float64
-	XTicks, YTicks []tick
-	Series         []series
+	Title               string
+	X, Y, Width, Height float64
+	XTicks, YTicks      []tick
+	Series              []series
 }
 
 type tick struct {
@@ -115,11 +115,11 @@ func (run *Run) links() (links []string) {
 }
 
 func (run *Run) chart(title string, columns []column) (chart, bool) {
-	c := chart{Title: title, Width: chartWidth, Height: chartHeight}
+	c := chart{Title: Printable(title), Width: chartWidth, Height: chartHeight}
 	x := func(i float64) float64 { return plotLeft + (plotRight-plotLeft)*(i+0.5)/float64(len(columns)) }
 	low, high := math.Inf(1), 0.0
 	for n, link := range run.links() {
-		s := series{Link: link, Colour: palette[n%len(palette)], Dashed: strings.HasPrefix(link, "net-")}
+		s := series{Link: Printable(link), Colour: palette[n%len(palette)], Dashed: strings.HasPrefix(link, "net-")}
 		for i, col := range columns {
 			r := run.find(col.of, link)
 			if r == nil {

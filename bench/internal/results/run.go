@@ -120,16 +120,18 @@ func (run *Run) find(c Case, link string) *Result {
 	return nil
 }
 
-// headline is the metric that a case is judged by. A paced test's rate is given, and an idle
-// one has none.
+// headline is the metric that a case is judged by. A paced test's rate is given, and tests of
+// bystanders and of idle connections have none.
 func (r *Result) headline() *metric {
 	switch {
 	case r.Pace > 0 && r.values(&p50) != nil:
 		return &p50
-	case r.values(&rate) == nil:
-		return &memory
+	case r.values(&rate) != nil:
+		return &rate
+	case r.values(&p99) != nil:
+		return &p99
 	}
-	return &rate
+	return &memory
 }
 
 // gains returns, round by round, how many times better r did than its baseline.

@@ -98,7 +98,7 @@ func (run *Run) footnotes() []string {
 		lines = append(lines, run.Label)
 	}
 	if len(run.Results) > 0 {
-		lines = append(lines, fmt.Sprintf("Medians of %d interleaved rounds. Times are round trips; CPU is both ends together.", len(run.Results[0].Samples)))
+		lines = append(lines, fmt.Sprintf("Medians of interleaved rounds (%d). Times are round trips, CPU is both ends together, and above 1× is better.", len(run.Results[0].Samples)))
 	}
 	if run.Client == run.Server {
 		lines = append(lines, "Both ends: "+run.Client.String())
