@@ -18,7 +18,7 @@ const (
 // request is the state of a stream's negative acknowledgements.
 type request struct {
 	due   time.Duration // when to ask next; 0 if nothing is missing
-	asked time.Duration // when the first unanswered request left; 0 if there is none
+	asked time.Duration // when the last request left; 0 once it is answered
 	tries int           // requests since the last answer
 	last  uint64        // the last datagram asked for
 	rtt   time.Duration // smoothed time to an answer
@@ -124,9 +124,7 @@ func (s *Subscriber) tick(out []outgoing, now time.Duration) []outgoing {
 // ask builds the stream's next request in b, and sets the time of the one after.
 func (st *stream) ask(b []byte, now time.Duration) []byte {
 	r := &st.request
-	if r.tries == 0 {
-		r.asked = now
-	}
+	r.asked = now // timing from an earlier request would take its loss for delay
 	r.due = now + min(lastRetry, max(firstRetry, 2*r.rtt)<<min(r.tries, 8))
 	r.tries++
 	if st.joinAge != 0 {

@@ -65,6 +65,13 @@ func ListenMulticast(network string, ifi *net.Interface, group *net.UDPAddr) (ne
 	return asNetPacketConn(cfg.ListenMulticast(context.Background(), network, group))
 }
 
+// ListenPacket is the function [ListenPacket] with lc's Control, as in
+// [net.ListenConfig]. The other options of datagrams are in [PacketConfig].
+func (lc *ListenConfig) ListenPacket(ctx context.Context, network, address string) (net.PacketConn, error) {
+	cfg := PacketConfig{Control: lc.Control}
+	return asNetPacketConn(cfg.ListenPacket(ctx, network, address))
+}
+
 // asNetPacketConn keeps a nil pointer from becoming a non-nil interface.
 func asNetPacketConn(c *PacketConn, err error) (net.PacketConn, error) {
 	if err != nil {
@@ -115,7 +122,7 @@ func (cfg *PacketConfig) open(network string, addr net.Addr, listen func() (pack
 	if err == nil {
 		link, err = listen()
 	}
-	if errors.Is(err, syscall.EADDRINUSE) {
+	if network != "ud" && errors.Is(err, syscall.EADDRINUSE) {
 		err = fmt.Errorf("%w (choose another port, or port 0 for any free one)", err)
 	}
 	if err != nil {

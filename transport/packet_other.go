@@ -1,3 +1,5 @@
+//go:build !linux
+
 package transport
 
 import (
@@ -9,7 +11,7 @@ import (
 	"github.com/ringlane/ringlane/transport/internal/packet"
 )
 
-var errNoUD = fmt.Errorf(`%w: RDMA datagrams are not in this build (use "udp")`, errors.ErrUnsupported)
+var errNoUD = fmt.Errorf(`%w: RDMA datagrams need Linux (use "udp")`, errors.ErrUnsupported)
 
 func (*PacketConfig) listenUD(context.Context, string) (packet.Link, error) { return nil, errNoUD }
 

@@ -1,0 +1,11 @@
+//go:build linux
+
+package transport_test
+
+import (
+	"testing"
+
+	"github.com/ringlane/ringlane/internal/proctest"
+)
+
+func TestMain(m *testing.M) { proctest.Main(m) }
