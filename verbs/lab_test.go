@@ -11,6 +11,7 @@ import (
 	"testing"
 
 	"github.com/ringlane/ringlane/internal/labtest"
+	"github.com/ringlane/ringlane/internal/leaktest"
 	"github.com/ringlane/ringlane/internal/proctest"
 	"github.com/ringlane/ringlane/verbs"
 	"github.com/ringlane/ringlane/verbs/conformance"
@@ -50,4 +51,11 @@ var dropper = proctest.Register("dropper", func([]string) error {
 func TestLabWorksAfterSetuid(t *testing.T) {
 	labtest.Need(t)
 	labtest.Self.Run(t, dropper.Cmd())
+}
+
+func TestLabFailedCallsLeakNothing(t *testing.T) {
+	labtest.Need(t)
+	leaktest.Check(t)
+	failEachCall(t)
+	labtest.Self.AwaitIdle(t)
 }

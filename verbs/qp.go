@@ -138,6 +138,9 @@ func (qp *QP) Cap() QPCap { return qp.cap }
 // PD returns the queue pair's protection domain.
 func (qp *QP) PD() *PD { return qp.pd }
 
+// SRQ returns the queue pair's shared receive queue, or nil.
+func (qp *QP) SRQ() *SRQ { return qp.srq }
+
 // UserData returns the value given in the queue pair's configuration.
 func (qp *QP) UserData() any { return qp.userData }
 
