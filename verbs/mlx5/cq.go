@@ -23,6 +23,7 @@ type cq struct {
 	ctx      *context
 	mem      queueMemory
 	ring     []cqe
+	lapShift uint8 // log2 of len(ring)
 	number   uint32
 	consumed uint32        // entries polled so far
 	events   atomic.Uint32 // completion events read so far
@@ -35,7 +36,7 @@ func (c *context) CreateCQ(cfg provider.CQConfig) (provider.CQ, error) {
 		return nil, err
 	}
 	buf := mem.mapping.Bytes()
-	q := &cq{ctx: c, mem: mem, ring: carve[cqe](&buf, entries)}
+	q := &cq{ctx: c, mem: mem, ring: carve[cqe](&buf, entries), lapShift: uint8(bits.TrailingZeros(uint(entries)))}
 	for i := range q.ring {
 		q.ring[i][cqeKindOwner] = kindInvalid << 4
 	}
@@ -58,15 +59,14 @@ func (q *cq) Close() error { return q.mem.freeAfter(q.CQ) }
 
 func (q *cq) entry(position uint32) *cqe { return &q.ring[int(position)&(len(q.ring)-1)] }
 
-// ready counts the entries that the card has written and software has not
-// polled, up to limit. Call mmap.Acquire before reading them.
-func (q *cq) ready(limit int) (n int) {
-	for position := q.consumed; n < limit; position, n = position+1, n+1 {
-		if !q.entry(position).written(position&uint32(len(q.ring)) != 0) {
-			break
-		}
+// written returns the entry at a position, or nil if the card has not got
+// there. Call mmap.Acquire before reading it.
+func (q *cq) written(position uint32) *cqe {
+	e := q.entry(position)
+	if last := e.loadKindOwner(); last>>4 == kindInvalid || (last^position>>(q.lapShift&31))&1 != 0 {
+		return nil
 	}
-	return n
+	return e
 }
 
 func (q *cq) consume(n int) {
@@ -75,21 +75,30 @@ func (q *cq) consume(n int) {
 }
 
 func (q *cq) Poll(wcs []provider.WC) (int, error) {
-	n := q.ready(len(wcs))
-	if n == 0 {
-		return 0, nil
-	}
-	mmap.Acquire()
-	for i := range wcs[:n] {
-		e := q.entry(q.consumed + uint32(i))
-		if !q.decode(e, &wcs[i]) {
-			err := fmt.Errorf("mlx5: poll: the card wrote a completion that fits no queue pair of this CQ: %w (see the kernel log; the entry was %x)", syscall.EIO, e[:])
-			q.consume(i + 1)
-			return i, err
+	n := 0
+	for ; n < len(wcs); n++ {
+		e := q.written(q.consumed + uint32(n))
+		if e == nil {
+			break
+		}
+		mmap.Acquire()
+		owner, wc := q.ctx.qps.get(e.qpIndex()), &wcs[n]
+		if owner != nil && e.kind() == kindSend && owner.sendCQ == q { // the usual case, without a call
+			e.describeSend(wc, owner.send.complete(e.counter()))
+		} else if !q.decode(e, owner, wc) {
+			return n, q.skipStray(e, n)
 		}
 	}
-	q.consume(n)
+	if n > 0 {
+		q.consume(n)
+	}
 	return n, nil
+}
+
+// skipStray consumes an entry that makes no sense, with the n before it.
+func (q *cq) skipStray(e *cqe, n int) error {
+	defer q.consume(n + 1)
+	return fmt.Errorf("mlx5: poll: the card wrote a completion that fits no queue pair of this CQ: %w (see the kernel log; the entry was %x)", syscall.EIO, e[:])
 }
 
 // Arm tells the card how far software has polled, so that a completion that
@@ -110,7 +119,10 @@ func (q *cq) Notified() { q.events.Add(1) }
 // purge removes a QP's completions, once the card can add no more of them. The
 // card owns what lies beyond the newest entry, so older ones move up to close the gaps.
 func (q *cq) purge(owner *qp) {
-	n := q.ready(len(q.ring))
+	n := 0
+	for n < len(q.ring) && q.written(q.consumed+uint32(n)) != nil {
+		n++
+	}
 	mmap.Acquire()
 	var removed uint32
 	for i := n - 1; i >= 0; i-- {

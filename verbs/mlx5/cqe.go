@@ -3,7 +3,7 @@
 package mlx5
 
 import (
-	"sync/atomic"
+	"math"
 
 	"github.com/ringlane/ringlane/verbs/provider"
 )
@@ -39,12 +39,6 @@ const (
 	kindInvalid      = 15 // never written
 )
 
-// written reports whether the card has written the entry in an odd or an even lap.
-func (e *cqe) written(oddLap bool) bool {
-	last := atomic.LoadUint32(word[uint32](e[cqeSize-4:])) >> 24
-	return last>>4 != kindInvalid && last&1 != 0 == oddLap
-}
-
 func (e *cqe) kind() uint8     { return e[cqeKindOwner] >> 4 }
 func (e *cqe) qpIndex() uint32 { return be.Uint32(e[cqeQPIndex:]) & 0xffffff }
 func (e *cqe) counter() uint16 { return be.Uint16(e[cqeCounter:]) }
@@ -54,50 +48,50 @@ func (e *cqe) isReceive() bool {
 	return kind >= kindRecvWriteImm && kind <= kindRecvInv || kind == kindRecvError
 }
 
-// decode fills in wc and frees the request that it completes. It reports false,
-// and frees nothing, if the entry cannot belong to this CQ.
-func (q *cq) decode(e *cqe, wc *provider.WC) bool {
-	owner := q.ctx.qps.get(e.qpIndex())
-	if owner == nil {
-		return false
-	}
-	*wc = provider.WC{QPN: be.Uint32(e[cqeOpcodeQPN:]) & 0xffffff}
+func (e *cqe) qpn() uint32 { return be.Uint32(e[cqeOpcodeQPN:]) & 0xffffff }
+
+// sendResults says how a successful send completes, by the card's opcode.
+var sendResults = [256]struct {
+	op         provider.WCOp
+	length     uint8
+	lengthMask uint32 // selects the entry's own length
+}{
+	opWrite: {op: provider.WCWrite}, opWriteImm: {op: provider.WCWrite},
+	opSend: {op: provider.WCSend}, opSendImm: {op: provider.WCSend},
+	opRead:        {op: provider.WCRead, lengthMask: math.MaxUint32},
+	opCompareSwap: {op: provider.WCCompareSwap, length: 8},
+	opFetchAdd:    {op: provider.WCFetchAdd, length: 8},
+}
+
+func (e *cqe) describeSend(wc *provider.WC, id uint64) {
+	r := &sendResults[e[cqeOpcodeQPN]]
+	*wc = provider.WC{}
+	wc.ID, wc.QPN, wc.Op, wc.Len = id, e.qpn(), r.op, be.Uint32(e[cqeLength:])&r.lengthMask|uint32(r.length)
+}
+
+// decode fills in wc for a receive or a failure, and frees the request. It
+// reports false, and frees nothing, if the entry cannot belong to this CQ.
+func (q *cq) decode(e *cqe, owner *qp, wc *provider.WC) bool {
+	*wc = provider.WC{QPN: e.qpn()}
 	kind := e.kind()
 	switch {
-	case (kind == kindSend || kind == kindSendError) && owner.sendCQ == q && len(owner.send.sent) > 0:
+	case owner == nil:
+		return false
+	case kind == kindSendError && owner.sendCQ == q:
 		wc.ID = owner.send.complete(e.counter())
 	case !e.isReceive() || owner.recvCQ != q:
 		return false
 	case owner.srq != nil:
 		wc.ID = owner.srq.complete(e.counter())
-	case len(owner.recv.ids) > 0:
+	default:
 		wc.ID = owner.recv.complete()
-	default:
-		return false
 	}
-
-	switch kind {
-	case kindSend:
-		e.describeSend(wc)
-	case kindSendError, kindRecvError:
+	if kind == kindSendError || kind == kindRecvError {
 		wc.Status, wc.VendorErr = status(e[cqeSyndrome]), uint32(e[cqeVendor])
-	default:
+	} else {
 		e.describeReceive(wc)
 	}
 	return true
-}
-
-func (e *cqe) describeSend(wc *provider.WC) {
-	switch e[cqeOpcodeQPN] {
-	case opWrite, opWriteImm:
-		wc.Op = provider.WCWrite
-	case opRead:
-		wc.Op, wc.Len = provider.WCRead, be.Uint32(e[cqeLength:])
-	case opCompareSwap:
-		wc.Op, wc.Len = provider.WCCompareSwap, 8
-	case opFetchAdd:
-		wc.Op, wc.Len = provider.WCFetchAdd, 8
-	}
 }
 
 func (e *cqe) describeReceive(wc *provider.WC) {

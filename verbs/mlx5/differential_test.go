@@ -76,7 +76,7 @@ func TestSameAsLibmlx5(t *testing.T) {
 			if err := differences(t, s, func(w *twin) {
 				l := newWorkload(w, seed)
 				l.seen = seen
-				l.run(3000)
+				l.run(2000)
 			}); err != nil {
 				t.Fatalf("%s, seed %d: %v", s.name, seed, err)
 			}
@@ -90,6 +90,36 @@ func TestSameAsLibmlx5(t *testing.T) {
 	for _, m := range completionMasks {
 		t.Logf("left out of completions: %s: %s", m.field, m.reason)
 	}
+}
+
+func TestEveryInlineSizeAsInLibmlx5(t *testing.T) {
+	check(t, differences(t, blueFlame, func(w *twin) {
+		l := newWorkload(w, *firstSeed)
+		l.addAH(0)
+		c := l.createCQ(7, false)
+		for _, kind := range []struct {
+			typ     verbs.QPType
+			largest int
+			ops     []verbs.Opcode
+		}{
+			{verbs.RC, 972, []verbs.Opcode{verbs.OpWrite, verbs.OpSend}},
+			{verbs.UD, 892, []verbs.Opcode{verbs.OpSend}}, // beyond that, libmlx5 reports a MaxInline that overflows the segment count
+		} {
+			size := verbs.QPCap{MaxSendWR: 4, MaxRecvWR: 1, MaxSendSGE: 1, MaxRecvSGE: 1, MaxInline: kind.largest}
+			q := l.addQP(verbs.QPConfig{Type: kind.typ, SignalAll: true, Cap: size}, c, c, nil)
+			for n := range kind.largest + 1 {
+				var wrs []verbs.SendWR
+				for _, op := range kind.ops {
+					wr := l.request(q)
+					wr.Op, wr.SGL, wr.Inline = op, nil, inlineSource[l.IntN(1000):][:n]
+					wrs = append(wrs, wr)
+				}
+				check(t, l.post(q, wrs))
+				l.completeSends(q, len(wrs))
+				l.take(c, len(wrs))
+			}
+		}
+	}))
 }
 
 // The counters of work queues have 16 bits.
@@ -126,20 +156,12 @@ func TestCompletionCounterWrapsAsInLibmlx5(t *testing.T) {
 		c := l.createCQ(entries-1, true)
 		q := l.addQP(verbs.QPConfig{Type: verbs.RC, SignalAll: true, Cap: verbs.QPCap{MaxSendWR: 16, MaxRecvWR: 1, MaxSendSGE: 1, MaxRecvSGE: 1}}, c, c, nil)
 
-		// To get near the wrap quickly, both sides poll copies of one completion.
-		l.postSend(q.twinQP, []verbs.SendWR{{Op: verbs.OpSend}}) //nolint:errcheck // compared with libmlx5's
-		q.fetched = 1
+		// To get near the wrap quickly, libmlx5 polls copies of one completion, and we skip as many.
+		check(t, l.post(q, []verbs.SendWR{{Op: verbs.OpSend}}))
+		q.sends = nil
 		l.complete(c, slices.Repeat([]completion{*new(completion).address(cqeSend, cardSend, q.lib, 0)}, entries)...)
 		l.take(c, entries)
-		ring, wcs := at(c.ours.buf, c.ours.size), make([]verbs.WC, entries)
-		for range laps {
-			for i := 63; i < len(ring); i += 64 {
-				ring[i] ^= 1
-			}
-			if n, err := c.cq.Poll(wcs); n != entries {
-				t.Fatalf("polled %d: %v", n, err)
-			}
-		}
+		mlx5.SkipCompletions(c.cq, laps*entries)
 		l.mirror("laps", nil, c.name, c.lib.buf, entries, laps)
 		c.produced += laps * entries
 

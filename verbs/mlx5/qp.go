@@ -43,9 +43,11 @@ func (p *pd) CreateQP(cfg provider.QPConfig) (provider.QP, error) {
 	if err != nil {
 		return nil, err
 	}
-	stride, err := sizeRecvQueue(&q.cap, &c.limits)
-	if err != nil {
-		return nil, err
+	stride := 0
+	if q.srq == nil {
+		if stride, err = sizeRecvQueue(&q.cap, &c.limits); err != nil {
+			return nil, err
+		}
 	}
 	if err := q.allocate(blocks, stride); err != nil {
 		return nil, err

@@ -31,12 +31,9 @@ type recvQueue struct {
 
 // sizeRecvQueue returns the bytes per entry for a queue of at least c's sizes, and raises those to match.
 func sizeRecvQueue(c *provider.QPCap, limits *abi.MLX5AllocUcontextResp) (stride int, err error) {
-	if c.MaxRecvWR == 0 {
-		return 0, nil
-	}
 	stride = powerOfTwo(max(c.MaxRecvSGE, 1) * segmentSize)
 	// The send queue follows, and must start on a block.
-	depth := max(powerOfTwo(c.MaxRecvWR), blockSize/stride)
+	depth := max(powerOfTwo(max(c.MaxRecvWR, 1)), blockSize/stride)
 	if stride > int(limits.MaxRQDescSz) || depth > int(limits.MaxRecvWR) {
 		return 0, invalid("a receive queue holds at most %d requests of %d scatter-gather entries; lower MaxRecvWR (%d) or MaxRecvSGE (%d)",
 			limits.MaxRecvWR, limits.MaxRQDescSz/segmentSize, c.MaxRecvWR, c.MaxRecvSGE)

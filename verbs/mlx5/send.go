@@ -6,6 +6,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"math"
 	"sync/atomic"
 
 	"github.com/ringlane/ringlane/internal/abi"
@@ -49,6 +50,9 @@ var opcodes = [8]uint8{
 	provider.OpRead: opRead, provider.OpCompareSwap: opCompareSwap, provider.OpFetchAdd: opFetchAdd,
 }
 
+// immMasks lets immediate data through for the operations that have it.
+var immMasks = [8]uint32{provider.OpWriteImm: math.MaxUint32, provider.OpSendImm: math.MaxUint32}
+
 // The flags of a control segment.
 const (
 	controlSolicited = 0x02
@@ -76,24 +80,22 @@ type sendQueue struct {
 	register  *register
 	completed *uint32
 
-	typ      provider.QPType
-	cap      provider.QPCap
-	qpn      uint32
-	atomics  bool
-	plainOps uint8    // a bit for each send and write that the type allows
-	flags    [8]uint8 // control flags for each provider.SendFlags
+	typ          provider.QPType
+	cap          provider.QPCap
+	atomics      bool
+	commonInline uint      // the most that appendCommon takes
+	control      [8]uint64 // the opcode and QPN in a control segment's first half, by provider.Opcode
+	flags        [8]uint64 // the flags in its second half, by provider.SendFlags
 
 	_      [lineSize]byte // Poll reads the fields above; posts write those below
 	block  uint32         // blocks used so far
 	posted uint32         // requests posted so far
+	last   uint32         // offset of the newest entry
 	_      [lineSize]byte
 }
 
 // sizeSendQueue returns the number of blocks for a queue of at least c's sizes, and raises those to match.
 func sizeSendQueue(c *provider.QPCap, typ provider.QPType, limits *abi.MLX5AllocUcontextResp) (blocks int, err error) {
-	if c.MaxSendWR == 0 {
-		return 0, nil
-	}
 	header, inlineAfter := 2*segmentSize, 2*segmentSize // control and remote
 	switch typ {
 	case provider.RC:
@@ -113,7 +115,7 @@ func sizeSendQueue(c *provider.QPCap, typ provider.QPType, limits *abi.MLX5Alloc
 		payload = max(payload, inlineHeader+c.MaxInline)
 	}
 	entry := roundUp(header+payload, blockSize) / blockSize
-	blocks = powerOfTwo(c.MaxSendWR * entry)
+	blocks = powerOfTwo(max(c.MaxSendWR, 1) * entry)
 	if blocks > int(limits.MaxSendWqebb) {
 		return 0, invalid("the send queue holds at most %d requests of this size, not %d; lower MaxSendWR, MaxInline or MaxSendSGE",
 			int(limits.MaxSendWqebb)/entry, c.MaxSendWR)
@@ -124,20 +126,20 @@ func sizeSendQueue(c *provider.QPCap, typ provider.QPType, limits *abi.MLX5Alloc
 }
 
 func (s *sendQueue) configure(qpn uint32, cfg provider.QPConfig, actual provider.QPCap, atomics bool) {
-	s.qpn, s.typ, s.cap, s.atomics = qpn, cfg.Type, actual, atomics
-	s.plainOps = 1<<provider.OpSend | 1<<provider.OpSendImm
-	if s.typ != provider.UD {
-		s.plainOps |= 1<<provider.OpWrite | 1<<provider.OpWriteImm
+	s.typ, s.cap, s.atomics = cfg.Type, actual, atomics
+	s.commonInline = uint(min(actual.MaxInline, maxCommonInline))
+	for op, code := range opcodes {
+		s.control[op] = uint64(code)<<32 | uint64(qpn<<8)
 	}
 	for f := range provider.SendFlags(len(s.flags)) {
 		if f&provider.Fence != 0 {
-			s.flags[f] |= controlFence
+			s.flags[f] |= controlFence << 32
 		}
 		if f&provider.Signaled != 0 || cfg.SignalAll {
-			s.flags[f] |= controlSignaled
+			s.flags[f] |= controlSignaled << 32
 		}
 		if f&provider.Solicited != 0 {
-			s.flags[f] |= controlSolicited
+			s.flags[f] |= controlSolicited << 32
 		}
 	}
 }
@@ -147,16 +149,13 @@ func (q *qp) PostSend(wrs []provider.SendWR) (n int, err error) {
 	if room := s.cap.MaxSendWR - int(s.posted-atomic.LoadUint32(s.completed)); len(wrs) > room {
 		wrs, err = wrs[:max(room, 0)], provider.ErrQueueFull
 	}
-	var start, size int // of the last entry, in bytes
-	for ; n < len(wrs); n++ {
-		wr := &wrs[n]
-		if !s.plainlyValid(wr) {
-			if refusal := s.check(wr); refusal != nil {
-				err = refusal
-				break
-			}
+	for n = s.appendCommon(wrs); n < len(wrs); n += s.appendCommon(wrs[n:]) {
+		if refusal := s.check(&wrs[n]); refusal != nil {
+			err = refusal
+			break
 		}
-		start, size = s.encode(wr)
+		s.append(&wrs[n])
+		n++
 	}
 	if n == 0 {
 		return 0, err
@@ -164,29 +163,18 @@ func (q *qp) PostSend(wrs []provider.SendWR) (n int, err error) {
 
 	// The record says how far the queue is filled, and the doorbell repeats the
 	// first 8 bytes of the last entry, or with BlueFlame all of a lone one.
-	r, filled := s.register, bigEndian(s.block&0xffff)
-	if n == 1 && size <= r.half && size > segmentSize {
+	r, last, filled := s.register, s.ring[s.last:], bigEndian(s.block&0xffff)
+	if size := int(last[7]) * segmentSize; size <= r.half && n == 1 && size > segmentSize {
 		size = roundUp(size, blockSize)
-		head := s.ring[start:min(start+size, len(s.ring))]
+		head := last[:min(size, len(last))]
 		mmap.RingBurst(s.record, filled, r.mem[r.next:], head, s.ring[:size-len(head)])
 	} else {
-		mmap.Ring(s.record, filled, word[uint64](r.mem[r.next:]), binary.NativeEndian.Uint64(s.ring[start:]))
+		mmap.Ring(s.record, filled, word[uint64](r.mem[r.next:]), binary.NativeEndian.Uint64(last))
 	}
 	if r.half != 0 {
 		r.next = r.half - r.next
 	}
 	return n, err
-}
-
-// plainlyValid spares the usual sends and writes the full check.
-func (s *sendQueue) plainlyValid(wr *provider.SendWR) bool {
-	if s.plainOps>>wr.Op&1 == 0 {
-		return false
-	}
-	if len(wr.SGL) == 0 {
-		return len(wr.Inline) <= s.cap.MaxInline
-	}
-	return len(wr.SGL) == 1 && len(wr.Inline) == 0 && s.cap.MaxSendSGE > 0 && wr.SGL[0].Length <= provider.MaxMessage
 }
 
 func (s *sendQueue) check(wr *provider.SendWR) error {
@@ -199,39 +187,29 @@ func (s *sendQueue) check(wr *provider.SendWR) error {
 	return nil
 }
 
-// encode appends a valid request to the ring, and returns its offset and size
-// in bytes. Bytes that the card ignores keep what they held.
-func (s *sendQueue) encode(wr *provider.SendWR) (start, size int) {
-	ring, block := s.ring, s.block
-	mask := len(ring) - 1
-	start = int(block) * blockSize & mask
+// append adds a valid request to the ring. Bytes that the card ignores keep what they held.
+func (s *sendQueue) append(wr *provider.SendWR) {
+	ring, mask := s.ring, len(s.ring)-1
+	start := int(s.block) * blockSize & mask
 	e := (*[blockSize]byte)(ring[start:])
 
-	control := uint64(s.flags[wr.Flags&7]) << 32
-	if wr.Op == provider.OpWriteImm || wr.Op == provider.OpSendImm {
-		control |= uint64(wr.Imm)
-	}
-	be.PutUint64(e[8:], control)
-
+	size := segmentSize
 	switch {
 	case s.typ == provider.UD:
 		putAddress((*[avSize]byte)(e[16:]), &wr.Dest)
-		size = segmentSize + avSize
-	case wr.Op == provider.OpSend || wr.Op == provider.OpSendImm:
-		size = segmentSize
-	default:
-		be.PutUint64(e[16:], wr.RemoteAddr)
-		be.PutUint64(e[24:], uint64(wr.RKey)<<32)
-		size = 2 * segmentSize
-		switch wr.Op {
-		case provider.OpCompareSwap:
-			be.PutUint64(e[32:], wr.Swap)
-			be.PutUint64(e[40:], wr.CompareAdd)
-			size += segmentSize
-		case provider.OpFetchAdd:
-			be.PutUint64(e[32:], wr.CompareAdd)
-			size += segmentSize
-		}
+		size += avSize
+	case wr.Op != provider.OpSend && wr.Op != provider.OpSendImm:
+		putRemote(e, wr)
+		size += segmentSize
+	}
+	switch wr.Op {
+	case provider.OpCompareSwap:
+		be.PutUint64(e[32:], wr.Swap)
+		be.PutUint64(e[40:], wr.CompareAdd)
+		size += segmentSize
+	case provider.OpFetchAdd:
+		be.PutUint64(e[32:], wr.CompareAdd)
+		size += segmentSize
 	}
 
 	for i := range wr.SGL {
@@ -240,23 +218,27 @@ func (s *sendQueue) encode(wr *provider.SendWR) (start, size int) {
 			size += segmentSize
 		}
 	}
-	inline, at := wr.Inline, (start+size)&mask
-	if len(inline) > 0 {
-		size += (inlineHeader + len(inline) + segmentSize - 1) &^ (segmentSize - 1)
+	if inline := wr.Inline; len(inline) > 0 {
+		segment := ring[(start+size)&mask:]
+		be.PutUint32(segment, uint32(len(inline))|inlineFlag)
+		copy(ring, inline[copy(segment[inlineHeader:], inline):])
+		size += roundUp(inlineHeader+len(inline), segmentSize)
 	}
 
-	be.PutUint64(e[0:], uint64(block&0xffff)<<40|uint64(opcodes[wr.Op&7])<<32|uint64(s.qpn<<8)|uint64(size)/segmentSize)
-	s.block = block + uint32(size+blockSize-1)/blockSize
-	s.posted++
-	s.sent[uint(start)/blockSize] = sent{wr.ID, s.posted}
+	s.putControl(e, wr, s.block, uint32(size/segmentSize))
+	s.last, s.block, s.posted = uint32(start), s.block+uint32(roundUp(size, blockSize)/blockSize), s.posted+1
+	s.sent[start/blockSize] = sent{wr.ID, s.posted}
+}
 
-	if len(inline) > 0 {
-		be.PutUint32(ring[at:], uint32(len(inline))|inlineFlag)
-		if n := copy(ring[at+inlineHeader:], inline); n < len(inline) {
-			copy(ring, inline[n:])
-		}
-	}
-	return start, size
+func (s *sendQueue) putControl(e *[blockSize]byte, wr *provider.SendWR, block, segments uint32) {
+	op := wr.Op & 7
+	be.PutUint64(e[0:], uint64(uint16(block))<<40|s.control[op]|uint64(segments))
+	be.PutUint64(e[8:], s.flags[wr.Flags&7]|uint64(wr.Imm&immMasks[op]))
+}
+
+func putRemote(e *[blockSize]byte, wr *provider.SendWR) {
+	be.PutUint64(e[16:], wr.RemoteAddr)
+	be.PutUint64(e[24:], uint64(wr.RKey)<<32)
 }
 
 func putData(segment []byte, sge *provider.SGE) {

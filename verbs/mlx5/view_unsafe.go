@@ -2,7 +2,10 @@
 
 package mlx5
 
-import "unsafe"
+import (
+	"sync/atomic"
+	"unsafe"
+)
 
 // These functions give types to mapped memory, which never moves and holds no Go pointers.
 
@@ -24,3 +27,8 @@ func carve[T byte | uint64 | cqe | sent](b *[]byte, n int) []T {
 
 // address returns p in the form that kernel commands carry.
 func address[T byte | record](p *T) uint64 { return uint64(uintptr(unsafe.Pointer(p))) }
+
+// loadKindOwner reads an entry's last byte afresh. The least that sync/atomic loads is a word.
+func (e *cqe) loadKindOwner() uint32 {
+	return atomic.LoadUint32((*uint32)(unsafe.Pointer(&e[cqeSize-4]))) >> 24
+}

@@ -251,8 +251,12 @@ func (l *workload) send(q *cardQP, count int) {
 	for i := range wrs {
 		wrs[i] = l.request(q)
 	}
+	l.noteRefusal("send queue", l.post(q, wrs))
+}
+
+// post posts requests, and has the card read them.
+func (l *workload) post(q *cardQP, wrs []verbs.SendWR) error {
 	n, err := l.postSend(q.twinQP, wrs)
-	l.noteRefusal("send queue", err)
 	if l.stored > 8 {
 		l.seen["BlueFlame"]++
 	}
@@ -275,6 +279,7 @@ func (l *workload) send(q *cardQP, count int) {
 		l.seen["send counter wrap"] += int(bit(int(q.fetched)+blocks >= 1<<16))
 		q.fetched += uint16(blocks)
 	}
+	return err
 }
 
 // sendTooMuchInline posts a request that libmlx5 refuses only after writing its
@@ -285,9 +290,9 @@ func (l *workload) sendTooMuchInline(q *cardQP) {
 	free := q.lib.buf + uint64(q.lib.size-64*(q.lib.sendBlocks-int(q.fetched)%q.lib.sendBlocks))
 	before, tamper := l.lib.read(free, 64), l.tamper
 	l.tamper = func(string) { l.lib.write(free, before) }
-	l.postSend(q.twinQP, []verbs.SendWR{wr}) //nolint:errcheck // compared with libmlx5's
+	_, err := l.postSend(q.twinQP, []verbs.SendWR{wr})
 	l.tamper = tamper
-	l.seen["too much inline"]++
+	l.seen["too much inline"] += int(bit(errors.Is(err, verbs.ErrInvalid)))
 }
 
 func (l *workload) receive(q *cardQP, count int) {
