@@ -30,6 +30,9 @@ type QPConfig struct {
 	// Retries is how often this side repeats an unacknowledged packet: 1 to 7,
 	// or [NoRetries]. Zero means 6, since Soft-RoCE takes 7 as for ever.
 	Retries int
+	// MaxMTU, if not zero, caps the path's MTU. On RoCE the kernel takes the
+	// dialing port's, whatever the other's is. Both ends need the same outcome.
+	MaxMTU verbs.MTU
 }
 
 // NoRetries asks for a retry count of zero in a [QPConfig].
@@ -56,6 +59,9 @@ func (c QPConfig) override(attr *verbs.QPAttr) (err error) {
 		return invalid("Access takes only RemoteWrite, RemoteRead and RemoteAtomic")
 	}
 	attr.Access, attr.RetryCount, attr.RNRRetry = c.Access&remoteAccess, c.retries(), c.rnrRetries()
+	if c.MaxMTU != 0 {
+		attr.PathMTU = min(attr.PathMTU, c.MaxMTU)
+	}
 	if c.ACKTimeout != 0 {
 		if attr.Timeout, err = ackTimeoutCode(c.ACKTimeout); err != nil {
 			return err

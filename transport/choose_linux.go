@@ -14,6 +14,7 @@ import (
 
 	"github.com/ringlane/ringlane/transport/internal/fault"
 	"github.com/ringlane/ringlane/transport/internal/hostnet"
+	"github.com/ringlane/ringlane/transport/internal/rdma"
 )
 
 // requiredPatience is the wait for an answer when there is no TCP to fall back to.
@@ -68,11 +69,13 @@ type choice struct {
 
 // A target is one address that a dial has tried.
 type target struct {
-	from, to netip.AddrPort
-	route    hostnet.Route
-	socket   syscall.RawConn
-	failures []*LinkError
-	offer    *rdmaOffer
+	from, to  netip.AddrPort
+	route     hostnet.Route
+	socket    syscall.RawConn
+	failures  []*LinkError
+	boundPort uint16 // chosen by bind, or 0
+	offer     *rdma.Offer
+	offered   bool // the offer was accepted
 }
 
 var errChosen = errors.New("another link has connected")
@@ -161,8 +164,8 @@ func (c *choice) attempt(ctx context.Context, network, address string, socket sy
 		c.cancel()
 		return errChosen
 	}
-	offered := try(LinkRDMA, func() error { return c.offerRDMA(ctx, t) })
-	if !offered && !c.allowed[LinkTCP] {
+	t.offered = try(LinkRDMA, func() error { return c.offerRDMA(ctx, t) })
+	if !t.offered && !c.allowed[LinkTCP] {
 		return c.noLink(t.failures)
 	}
 	return ctx.Err()
@@ -225,19 +228,32 @@ func isSteered(socket syscall.RawConn) (steered bool) {
 	return steered
 }
 
-// bind binds the socket to the target's source IP.
+// bind binds the socket to the target's source IP, and learns its port.
 func (t *target) bind() (err error) {
+	if t.boundPort != 0 {
+		return nil
+	}
 	var address unix.Sockaddr
 	if ip := t.from.Addr(); ip.Is4() {
 		address = &unix.SockaddrInet4{Addr: ip.As4()}
 	} else {
 		address = &unix.SockaddrInet6{Addr: ip.As16()}
 	}
-	if closed := t.socket.Control(func(fd uintptr) { err = unix.Bind(int(fd), address) }); closed != nil {
+	if closed := t.socket.Control(func(fd uintptr) {
+		if err = unix.Bind(int(fd), address); err == nil {
+			address, err = unix.Getsockname(int(fd))
+		}
+	}); closed != nil {
 		return closed
 	}
 	if err != nil {
 		return fault.Syscall("bind", err)
+	}
+	switch address := address.(type) {
+	case *unix.SockaddrInet4:
+		t.boundPort = uint16(address.Port)
+	case *unix.SockaddrInet6:
+		t.boundPort = uint16(address.Port)
 	}
 	return nil
 }

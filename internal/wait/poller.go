@@ -120,6 +120,11 @@ func (p *poller) release() {
 
 // watch parks the caller until its condition holds.
 func (p *poller) watch(w *Waiter) {
+	p.add(w)
+	<-w.woken
+}
+
+func (p *poller) add(w *Waiter) {
 	p.mu.Lock()
 	p.arrivals = append(p.arrivals, w)
 	p.arrived.Store(true)
@@ -128,7 +133,6 @@ func (p *poller) watch(w *Waiter) {
 	case p.work <- struct{}{}:
 	default:
 	}
-	<-w.woken
 }
 
 func (p *poller) run(pinned chan<- error) {
@@ -165,11 +169,27 @@ func (p *poller) admit(watched []*Waiter) []*Waiter {
 	return watched
 }
 
+// A Chore is work that a poller does for a connection with nobody waiting.
+type Chore struct{ waiter Waiter }
+
+// Chore returns a chore that polls c until it is ready, or nil unless the mode is Busy.
+func (p *Policy) Chore(c Condition) *Chore {
+	if p.poller == nil {
+		return nil
+	}
+	return &Chore{Waiter{policy: p, condition: c}}
+}
+
+// Start hands the chore to the poller. It must be done before the policy is closed.
+func (c *Chore) Start() { c.waiter.policy.poller.add(&c.waiter) }
+
 func wakeIfReady(w *Waiter) bool {
 	if !w.condition.Ready() {
 		return false
 	}
-	w.woken <- struct{}{}
+	if w.woken != nil {
+		w.woken <- struct{}{}
+	}
 	return true
 }
 
