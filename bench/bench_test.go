@@ -245,3 +245,14 @@ func TestLabFindsTheLocalDevice(t *testing.T) {
 	measure(t, "latency", "rdma", "")
 	measure(t, "fanout", "ud", "-loss 0")
 }
+
+func TestLabRivals(t *testing.T) {
+	labtest.Need(t)
+	labtest.NeedLong(t)
+	_, address := startServerOn(t, labtest.Peer.Start, bench("server", labtest.Peer.IPv4().String()))
+	const tests, links = "latency,bulk", "rdma,perftest,rsockets"
+	run := parse(t, proctest.Run(t, bench("client -json - -time 20ms -rounds 1 -tests "+tests+" -links "+links, address)))
+	if got, want := rows(t, run), product(tests, links); got != want || len(run.Rivals) != 2 {
+		t.Errorf("got %s with the rivals %q, want %s", got, run.Rivals, want)
+	}
+}

@@ -35,7 +35,7 @@ type link struct {
 	datagrams   bool
 	rdma        bool // it needs an address on an RDMA device
 	optional    bool // it runs only when named
-	// A rival is no socket, so it brings its own drivers, by test, for one connection on one host.
+	// A rival is no socket, so it brings its own drivers, by test, for one connection.
 	rival map[string]driver
 }
 
@@ -65,12 +65,17 @@ var links = []link{
 	{name: "tcp", about: "Ringlane's fallback to TCP"},
 	{name: "ucx", about: "UCX over shared memory, by ucx_perftest", optional: true, rival: ucxDrivers},
 	{name: "machine", about: "the limit: a bare cache-line ping-pong, and a copy between cores", optional: true, rival: machineDrivers},
+	{name: "perftest", about: "raw RDMA writes, by ib_write_lat and ib_write_bw", optional: true, rdma: true, rival: perftestDrivers},
+	{name: "rsockets", about: "librdmacm's stream sockets, by rstream", optional: true, rdma: true, rival: rsocketsDrivers},
 	{name: "net-unix", about: "package net over a Unix socket"},
 	{name: "net-tcp", about: "package net over TCP"},
 	{name: "ud", about: "Ringlane datagrams over RDMA", datagrams: true, rdma: true},
 	{name: "udp", about: "Ringlane datagrams over the kernel's UDP", datagrams: true},
 	{name: "net-udp", about: "package net over UDP, one datagram per call", datagrams: true},
 }
+
+// oneHost reports whether the link is a rival that needs both ends on one host.
+func (l link) oneHost() bool { return l.rival != nil && !l.rdma }
 
 func testNames() (names []string) {
 	for _, t := range tests {
@@ -92,14 +97,16 @@ const (
 	maxConns       = 50000
 	maxSubscribers = 64
 	maxBuffers     = 2 << 30 // size times connections
+	maxCount       = 10_000_000
 	maxPace        = 100_000_000
 )
 
 // spec describes one trial to both ends.
 type spec struct {
 	results.Case
-	Link string
-	Host string `json:",omitzero"` // where to listen, for a client on the server's own host
+	Link  string
+	Count int    `json:",omitzero"` // operations, for a tool that cannot run for a time
+	Host  string `json:",omitzero"` // where to listen, for a client on the server's own host
 }
 
 func (s spec) test() test { return tests[slices.Index(testNames(), s.Test)] }
@@ -132,6 +139,8 @@ func (s spec) check() error {
 		return fmt.Errorf("-conns must not exceed %d for fanout", maxSubscribers)
 	case s.Size*s.Conns > maxBuffers:
 		return fmt.Errorf("-size times -conns must not exceed %s", units.Size(maxBuffers))
+	case s.Count < 0 || s.Count > maxCount:
+		return fmt.Errorf("a tool makes at most %d operations", maxCount)
 	case s.Pace < 0 || s.Pace > maxPace:
 		return fmt.Errorf("-pace must not exceed %d", maxPace)
 	case !(s.Drop >= 0 && s.Drop <= 0.5):

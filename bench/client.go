@@ -116,6 +116,9 @@ func (c *client) contest(ctx context.Context, index int, con contest) error {
 			if works, tried := c.works[s.Link]; tried && !works {
 				continue
 			}
+			if l := s.link(); l.rival != nil && l.rdma {
+				s.Count = countFor(rows)
+			}
 			c.progress.show(index, round, s)
 			sample, err := c.trial(ctx, s, con.duration)
 			if errors.As(err, &unavailable{}) && round == 0 && c.links == nil && s.Link != c.baseline && ctx.Err() == nil {
@@ -132,6 +135,16 @@ func (c *client) contest(ctx context.Context, index int, con contest) error {
 	return nil
 }
 
+// countFor returns how many operations the rdma link made in its last sample, if it has one.
+func countFor(rows []results.Result) int {
+	for _, r := range rows {
+		if r.Link == "rdma" {
+			return min(max(int(r.Samples[len(r.Samples)-1].Ops), 10), maxCount)
+		}
+	}
+	return 1000
+}
+
 // leaveOut drops a link that the user did not name: from this contest if it has worked before or
 // met a limit of size or number, and otherwise from the run.
 func (c *client) leaveOut(s spec, why error) {
@@ -146,6 +159,9 @@ func (c *client) noteFirstUse(l link) {
 	const note = "This host has a software RDMA device; its figures say nothing about RDMA hardware."
 	if l.rdma && !c.works[l.name] && hasSoftwareRDMA() && !slices.Contains(c.run.Notes, note) {
 		c.run.Notes = append(c.run.Notes, note)
+	}
+	if l.rival != nil && !c.works[l.name] && l.name != c.baseline {
+		c.run.Rivals = append(c.run.Rivals, l.name)
 	}
 	c.works[l.name] = true
 }

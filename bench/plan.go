@@ -70,7 +70,7 @@ func (cfg *config) checkUse(all []spec) error {
 		}
 	}
 	switch {
-	case cfg.command == "client" && some(func(s spec) bool { return s.link().rival != nil }):
+	case cfg.command == "client" && some(func(s spec) bool { return s.link().oneHost() }):
 		return errors.New("the links ucx and machine run only on one host: leave out client")
 	case cfg.pace > 0 && !some(func(s spec) bool { return s.Pace > 0 }):
 		return errors.New("-pace applies to none of the chosen tests")

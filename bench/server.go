@@ -158,7 +158,7 @@ func (s *session) begin(sp spec) (address string, err error) {
 	v := &service{spec: sp, sameHost: host.IsLoopback(), ready: make(chan string, 1), ended: make(chan struct{})}
 	if v.sameHost {
 		host, err = netip.ParseAddr(cmp.Or(sp.Host, host.String()))
-	} else if sp.link().rival != nil {
+	} else if sp.link().oneHost() {
 		err = fmt.Errorf("link %s runs only on one host", sp.Link)
 	}
 	if err != nil {

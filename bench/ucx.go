@@ -4,15 +4,14 @@ package main
 
 import (
 	"bufio"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
-	"net"
 	"os/exec"
 	"strconv"
 	"strings"
-	"syscall"
 	"time"
 )
 
@@ -24,22 +23,17 @@ var ucxDrivers = map[string]driver{
 }
 
 func ucxCommand(ctx context.Context, args ...string) *exec.Cmd {
-	cmd := exec.CommandContext(ctx, "stdbuf", append([]string{"-oL", "ucx_perftest"}, args...)...)
+	cmd := toolCommand(ctx, "stdbuf", append([]string{"-oL", "ucx_perftest"}, args...)...)
 	cmd.Env = append(cmd.Environ(), "UCX_TLS=sm,self")
-	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	return cmd
 }
 
 func ucxServer(v *service) error {
-	if _, err := exec.LookPath("ucx_perftest"); err != nil {
-		return errors.New("ucx_perftest is missing: apt-get install ucx-utils")
-	}
-	free, err := net.Listen("tcp", v.address.String())
-	if err != nil {
+	address, err := v.freeAddress()
+	if err := cmp.Or(err, needProgram("ucx_perftest", "ucx-utils")); err != nil {
 		return err
 	}
-	port := strconv.Itoa(free.Addr().(*net.TCPAddr).Port)
-	free.Close()
+	port := strconv.Itoa(int(address.Port()))
 	cmd := ucxCommand(v.ctx, "-p", port)
 	out, err := cmd.StdoutPipe()
 	if err := errors.Join(err, cmd.Start()); err != nil {

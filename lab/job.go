@@ -127,7 +127,7 @@ func (g *guests) exec(ctx context.Context, guest int, limit time.Duration, c pro
 	case <-ctx.Done():
 	}
 	select {
-	case <-ended:
+	case <-ended: //nolint:errcheck // it was killed, for the reason returned below
 	case <-time.After(killLimit):
 		g.condemn()
 	}

@@ -63,9 +63,10 @@ func tally(r io.Reader, w io.Writer) (ok bool) {
 				e.Action, text = "fail", text+"a skip for a missing tool is a failure here\n"
 			}
 			counts[e.Action]++
-			if e.Action == "fail" {
+			switch e.Action {
+			case "fail":
 				fmt.Fprint(w, text)
-			} else if e.Action == "skip" {
+			case "skip":
 				why := reason(e.Test, text)
 				skips[why] = append(skips[why], e.Test)
 			}

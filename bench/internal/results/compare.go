@@ -19,7 +19,7 @@ func Compare(w io.Writer, before, after *Run) error {
 			notes = append(notes, fmt.Sprintf("Only in the first run: %v on %s", old.Case, old.Link))
 			continue
 		}
-		names := []string{old.Case.String(), old.Link}
+		names := []string{old.String(), old.Link}
 		add := func(m *metric, a, b []float64) {
 			if a != nil || b != nil {
 				t = append(t, slices.Concat(names, []string{m.heading}, change(m, a, b)))
@@ -32,7 +32,7 @@ func Compare(w io.Writer, before, after *Run) error {
 			}
 		}
 		if old.Baseline == now.Baseline && old.Link != old.Baseline {
-			add(&metric{heading: "vs " + old.Baseline, format: times, moreIsBetter: true}, before.gains(old), after.gains(now))
+			add(&metric{heading: "vs " + old.Baseline, format: times, moreIsBetter: true}, before.gains(old, old.Baseline), after.gains(now, now.Baseline))
 		}
 	}
 	if len(t) == 1 {

@@ -41,7 +41,7 @@ func (run *Run) WriteCSV(w io.Writer) error {
 		r := &run.Results[i]
 		row := []string{
 			strconv.Itoa(Version), inert(run.Label), inert(r.Test), inert(r.Link), strconv.Itoa(r.Size), strconv.Itoa(r.Conns),
-			strconv.Itoa(r.Pace), number(r.Drop), strconv.Itoa(len(r.Samples)), inert(r.Baseline), cell(run.gains(r), number),
+			strconv.Itoa(r.Pace), number(r.Drop), strconv.Itoa(len(r.Samples)), inert(r.Baseline), cell(run.gains(r, r.Baseline), number),
 		}
 		for _, m := range metrics {
 			row = append(row, cell(r.values(m), number))
@@ -110,6 +110,9 @@ func (run *Run) validate() error {
 	}
 	if len(run.Results) == 0 || len(run.Results) > MaxResults {
 		return fmt.Errorf("it has %d results; want 1 to %d", len(run.Results), MaxResults)
+	}
+	if len(run.Rivals) > 16 || slices.ContainsFunc(run.Rivals, func(name string) bool { return len(name) > 100 }) {
+		return errors.New("it has over 16 rivals, or one with a name of over 100 bytes")
 	}
 	for i := range run.Results {
 		r := &run.Results[i]

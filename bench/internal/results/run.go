@@ -22,6 +22,7 @@ type Run struct {
 	Client  Machine   `json:"client"`
 	Server  Machine   `json:"server"`
 	Notes   []string  `json:"notes,omitzero"`
+	Rivals  []string  `json:"rivals,omitzero"` // links that the table gives ratios to, beside the baselines
 	Results []Result  `json:"results"`
 }
 
@@ -100,9 +101,6 @@ func (r *Result) values(m *metric) []float64 {
 	return values
 }
 
-// Rate returns the median of operations per second.
-func (r *Result) Rate() float64 { return median(r.values(&rate)) }
-
 func median(values []float64) float64 {
 	if len(values) == 0 {
 		return 0
@@ -134,9 +132,9 @@ func (r *Result) headline() *metric {
 	return &memory
 }
 
-// gains returns, round by round, how many times better r did than its baseline.
-func (run *Run) gains(r *Result) []float64 {
-	base := run.find(r.Case, r.Baseline)
+// gains returns, round by round, how many times better r did than another link.
+func (run *Run) gains(r *Result, link string) []float64 {
+	base := run.find(r.Case, link)
 	if base == nil {
 		return nil
 	}
@@ -150,7 +148,3 @@ func (run *Run) gains(r *Result) []float64 {
 	}
 	return gains
 }
-
-// Gain returns the median of how many times better r did than its baseline in the same round,
-// or 0 if the baseline did not run.
-func (run *Run) Gain(r *Result) float64 { return median(run.gains(r)) }

@@ -16,36 +16,36 @@ type table [][]string
 
 const textColumns = 2
 
-// table has a row for each result and a column for each metric that some result has.
+// table has a row for each result, and leaves out the columns that would be empty.
 func (run *Run) table() table {
 	t := table{{"test", "link"}}
-	shown := slices.DeleteFunc(slices.Clone(metrics), func(m *metric) bool {
-		return !slices.ContainsFunc(run.Results, func(r Result) bool { return r.values(m) != nil })
-	})
-	for _, m := range shown {
-		t[0] = append(t[0], m.heading)
-	}
 	var baselines []string
-	for i := range run.Results {
-		r := &run.Results[i]
-		row := []string{"", r.Link}
+	for i, r := range run.Results {
+		t = append(t, []string{"", r.Link})
 		if i == 0 || r.Case != run.Results[i-1].Case {
-			row[0] = r.Case.String()
+			t[i+1][0] = r.String()
 		}
-		for _, m := range shown {
-			row = append(row, cell(r.values(m), m.format))
-		}
-		gains := run.gains(r)
-		if gains != nil && !slices.Contains(baselines, r.Baseline) {
+		if !slices.Contains(baselines, r.Baseline) && run.find(r.Case, r.Baseline) != nil {
 			baselines = append(baselines, r.Baseline)
 		}
-		t = append(t, append(row, cell(gains, times)))
 	}
-	t[0] = append(t[0], "vs "+strings.Join(baselines, "/"))
-	if baselines == nil {
-		for i, row := range t {
-			t[i] = row[:len(row)-1]
+	addColumn := func(heading string, text func(*Result) string) {
+		column := []string{heading}
+		for i := range run.Results {
+			column = append(column, text(&run.Results[i]))
 		}
+		if strings.Join(column[1:], "") != "" {
+			for i := range t {
+				t[i] = append(t[i], column[i])
+			}
+		}
+	}
+	for _, m := range metrics {
+		addColumn(m.heading, func(r *Result) string { return cell(r.values(m), m.format) })
+	}
+	addColumn("vs "+strings.Join(baselines, "/"), func(r *Result) string { return cell(run.gains(r, r.Baseline), times) })
+	for _, rival := range run.Rivals {
+		addColumn("vs "+rival, func(r *Result) string { return cell(run.gains(r, rival), times) })
 	}
 	return t
 }

@@ -1,0 +1,35 @@
+//go:build linux
+
+package main
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"net/netip"
+	"os/exec"
+	"syscall"
+)
+
+func needProgram(program, debianPackage string) error {
+	if _, err := exec.LookPath(program); err != nil {
+		return fmt.Errorf("%s is missing: apt-get install %s", program, debianPackage)
+	}
+	return nil
+}
+
+// toolCommand runs another project's benchmark, which may spin for ever if it is left behind.
+func toolCommand(ctx context.Context, program string, args ...string) *exec.Cmd {
+	cmd := exec.CommandContext(ctx, program, args...)
+	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	return cmd
+}
+
+// freeAddress chooses a port for a tool, which cannot choose its own.
+func (v *service) freeAddress() (netip.AddrPort, error) {
+	l, err := net.ListenTCP("tcp", net.TCPAddrFromAddrPort(v.address))
+	if err != nil {
+		return netip.AddrPort{}, err
+	}
+	return netip.AddrPortFrom(v.address.Addr(), l.Addr().(*net.TCPAddr).AddrPort().Port()), l.Close()
+}
