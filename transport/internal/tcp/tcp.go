@@ -5,10 +5,12 @@ package tcp
 import (
 	"bufio"
 	"bytes"
+	"errors"
 	"io"
 	"net"
 	"sync"
 	"sync/atomic"
+	"syscall"
 
 	"github.com/ringlane/ringlane/transport/internal/fault"
 )
@@ -31,6 +33,7 @@ type Conn struct {
 		buffer []byte
 		unread []byte // within buffer
 		late   *Late
+		raw    syscall.RawConn // made by the first call of expired
 	}
 	out struct {
 		sync.Mutex
@@ -68,9 +71,25 @@ func (c *Conn) Read(p []byte) (n int, err error) {
 		c.read.Add(uint64(n))
 		return n, err
 	}
+	if err := c.expired(); err != nil && len(p) > 0 {
+		return 0, err
+	}
 	n = copy(p, c.in.unread)
 	c.consume(n)
 	return n, nil
+}
+
+// expired applies the read deadline to buffered bytes, as the socket does to its own.
+func (c *Conn) expired() (err error) {
+	if len(c.in.unread) == 0 {
+		return nil
+	}
+	if c.in.raw == nil {
+		if c.in.raw, err = c.SyscallConn(); err != nil {
+			return err
+		}
+	}
+	return errors.Unwrap(c.in.raw.Read(func(uintptr) bool { return true }))
 }
 
 func (c *Conn) consume(n int) {
@@ -133,6 +152,9 @@ func (c *Conn) Peek(n int) ([]byte, error) {
 	}
 	c.in.Lock()
 	defer c.in.Unlock()
+	if err := c.expired(); err != nil {
+		return nil, err
+	}
 	err := c.fill(n)
 	n = min(n, len(c.in.unread))
 	return c.in.unread[:n:n], err
@@ -264,9 +286,11 @@ func (c *Conn) flush(w io.Writer) (int, error) {
 	return n, err
 }
 
-// Close is as for [net.Conn].
+// Close is as for [net.Conn]. Buffered bytes count as unread, and so cause a reset.
 func (c *Conn) Close() error {
-	c.closed.Store(true)
+	if !c.closed.Swap(true) && c.buffered.Load() > 0 {
+		_ = c.SetLinger(0) // at worst the peer sees a clean end
+	}
 	return c.TCPConn.Close()
 }
 
