@@ -43,13 +43,13 @@ func invalid(op, format string, args ...any) error {
 	return fmt.Errorf("verbs: %s: %w: %s", op, ErrInvalid, fmt.Sprintf(format, args...))
 }
 
-func closedError(kind string) error { return &useAfterClose{kind} }
+func closedError(kind string) error { return &useAfterCloseError{kind} }
 
-// useAfterClose is ErrClosed without its talk of files.
-type useAfterClose struct{ kind string }
+// useAfterCloseError is ErrClosed without its talk of files.
+type useAfterCloseError struct{ kind string }
 
-func (e *useAfterClose) Error() string { return "verbs: use of a closed " + e.kind }
-func (e *useAfterClose) Unwrap() error { return ErrClosed }
+func (e *useAfterCloseError) Error() string { return "verbs: use of a closed " + e.kind }
+func (e *useAfterCloseError) Unwrap() error { return ErrClosed }
 
 func noDevice(what string) error {
 	return fmt.Errorf("verbs: %w%s (\"rdma link\" lists the devices; for Soft-RoCE on an ordinary card run "+

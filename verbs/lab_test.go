@@ -45,7 +45,7 @@ var dropper = proctest.Register("dropper", func([]string) error {
 		})
 	}
 	wg.Wait()
-	return errors.Join(append(errs, before.Close(), after.Close())...)
+	return errors.Join(errors.Join(errs...), before.Close(), after.Close())
 })
 
 func TestLabWorksAfterSetuid(t *testing.T) {

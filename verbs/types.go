@@ -106,6 +106,8 @@ const (
 )
 
 // The outcomes of a work request. On RC, any but Success puts the queue pair in StateError.
+//
+//nolint:errname // statuses keep the names that the specification gives them
 const (
 	Success              = provider.Success
 	LocalLengthError     = provider.LocalLengthError

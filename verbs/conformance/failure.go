@@ -92,8 +92,8 @@ func checkLocalProtection(r *rig) {
 	a, b := r.pair(options{})
 	b.fill(8, 8)
 	a.post(b.target(0, verbs.SendWR{ID: 1, Op: verbs.OpWrite, SGL: b.sgl(8, 8)}))
-	// Soft-RoCE in Linux 6.12 fails the queue pair first, and so loses the reason.
-	a.expectFailure("a write from another PD's region", 1, verbs.LocalProtectionError, verbs.Flushed)
+	// Soft-RoCE gives the second status in Linux 6.1, and the third in 6.12.
+	a.expectFailure("a write from another PD's region", 1, verbs.LocalProtectionError, verbs.LocalQPError, verbs.Flushed)
 	r.sameBytes("a refused write", b.mem[:8], make([]byte, 8))
 }
 

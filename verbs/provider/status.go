@@ -6,9 +6,11 @@ import "fmt"
 
 // A Status is the outcome of a work request. As an error it gives its name and
 // usual cause. The values are the kernel's.
-type Status uint8
+type Status uint8 //nolint:errname // success is a status too
 
 // The outcomes of a work request. On RC, any but Success puts the queue pair in StateError.
+//
+//nolint:errname // statuses keep the names that the specification gives them
 const (
 	Success              Status = 0
 	LocalLengthError     Status = 1
