@@ -27,7 +27,7 @@ const (
 var loopback = netip.MustParseAddr("127.0.0.1")
 
 // start gives a test a model, and checks that the test leaves nothing in it.
-func start(t *testing.T) *model.Model {
+func start(t testing.TB) *model.Model {
 	t.Helper()
 	leaktest.Check(t)
 	m := model.Start(t)
@@ -39,13 +39,13 @@ func start(t *testing.T) *model.Model {
 	return m
 }
 
-func patient(t *testing.T) context.Context {
+func patient(t testing.TB) context.Context {
 	ctx, cancel := context.WithTimeout(t.Context(), patience)
 	t.Cleanup(cancel)
 	return ctx
 }
 
-func eventually(t *testing.T, what string, holds func() bool) {
+func eventually(t testing.TB, what string, holds func() bool) {
 	t.Helper()
 	for deadline := time.Now().Add(patience); !holds(); time.Sleep(time.Millisecond) {
 		if time.Now().After(deadline) {
@@ -54,14 +54,14 @@ func eventually(t *testing.T, what string, holds func() bool) {
 	}
 }
 
-func check(t *testing.T, err error) {
+func check(t testing.TB, err error) {
 	t.Helper()
 	if err != nil {
 		t.Fatal(err)
 	}
 }
 
-func wantError(t *testing.T, what string, got, want error) {
+func wantError(t testing.TB, what string, got, want error) {
 	t.Helper()
 	if !errors.Is(got, want) {
 		t.Errorf("%s: got %v, want %v", what, got, want)
@@ -77,7 +77,7 @@ func must[T any](v T, err error) T {
 }
 
 // keep closes c when the test ends.
-func keep[T io.Closer](t *testing.T, c T) T {
+func keep[T io.Closer](t testing.TB, c T) T {
 	t.Cleanup(func() { _ = c.Close() }) // the test may have closed it; leaks are counted by start
 	return c
 }
@@ -114,7 +114,7 @@ func attrFor(peer *end) verbs.QPAttr {
 }
 
 // pair connects two new ends. edit, if not nil, changes the attributes of the first.
-func pair(t *testing.T, device *verbs.Context, edit func(*verbs.QPAttr)) (a, b *end) {
+func pair(t testing.TB, device *verbs.Context, edit func(*verbs.QPAttr)) (a, b *end) {
 	t.Helper()
 	a, b = keep(t, newEnd(device, verbs.RC, 64)), keep(t, newEnd(device, verbs.RC, 64))
 	attr := attrFor(b)
@@ -126,13 +126,13 @@ func pair(t *testing.T, device *verbs.Context, edit func(*verbs.QPAttr)) (a, b *
 	return a, b
 }
 
-func openDevice(t *testing.T) *verbs.Context { return keep(t, must(verbs.Open(model.DeviceName))) }
+func openDevice(t testing.TB) *verbs.Context { return keep(t, must(verbs.Open(model.DeviceName))) }
 
 func (e *end) post(wrs ...verbs.SendWR) { must(e.qp.PostSend(wrs)) }
 
 func (e *end) receive() { must(e.qp.PostRecv([]verbs.RecvWR{{SGL: []verbs.SGE{e.mr.SGE(0, 8192)}}})) }
 
-func (e *end) next(t *testing.T, want verbs.Status) verbs.WC {
+func (e *end) next(t testing.TB, want verbs.Status) verbs.WC {
 	t.Helper()
 	var wcs [1]verbs.WC
 	if _, err := e.cq.Wait(patient(t), wcs[:]); err != nil || wcs[0].Status != want {

@@ -113,7 +113,8 @@ func (q *qp) respond(from *qp, w *wqe, theirs buffer) syndrome {
 		}
 	}
 
-	dev, moved := q.ctx.dev, false
+	dev := q.ctx.dev
+	var moved bool
 	switch w.opcode {
 	case opWrite:
 		moved = dev.move(ours, theirs)

@@ -41,7 +41,7 @@ func (t *table[T]) remove(n uint32) {
 func (t *table[T]) all() iter.Seq2[uint32, T] {
 	return func(yield func(uint32, T) bool) {
 		var empty T
-		for n := 0; n < len(t.slots); n++ {
+		for n := range t.slots {
 			if t.slots[n] != empty && !yield(uint32(n), t.slots[n]) {
 				return
 			}
