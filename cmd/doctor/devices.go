@@ -41,7 +41,7 @@ func (e *exam) checkDevices(ctx context.Context) (usable []endpoint) {
 	}
 	var names []string
 	for _, d := range all {
-		if names = append(names, d.Name); e.options.device == "" || e.options.device == d.Name {
+		if names = append(names, d.Name); e.device == "" || e.device == d.Name {
 			usable = append(usable, e.checkDevice(ctx, d)...)
 		}
 	}
@@ -49,8 +49,8 @@ func (e *exam) checkDevices(ctx context.Context) (usable []endpoint) {
 	switch {
 	case len(e.Devices) > 0:
 	case len(all) > 0:
-		e.add(failure, "devices", "", fmt.Sprintf("there is no device %q among %q", e.options.device, names), "doctor -device "+quote(names[0]))
-	case e.options.device != "" || e.options.conformance:
+		e.add(failure, "devices", "", fmt.Sprintf("there is no device %q among %q", e.device, names), "doctor -device "+quote(names[0]))
+	case e.device != "" || e.conformance:
 		e.add(failure, "devices", "", "there is no RDMA device to test", e.softRoCE()...)
 	case !driverless:
 		e.add(note, "devices", "", "no RDMA device, so connections to other hosts use tcp. "+
@@ -120,7 +120,7 @@ func (e *exam) checkDevice(ctx context.Context, d verbs.Device) []endpoint {
 		}
 	}
 	if !slices.ContainsFunc(entry.Ports, port.active) {
-		if e.options.conformance {
+		if e.conformance {
 			e.add(failure, "conformance", d.Name, "no port is active, so the suite cannot run", "rdma link show")
 		}
 		return nil
@@ -128,7 +128,7 @@ func (e *exam) checkDevice(ctx context.Context, d verbs.Device) []endpoint {
 	if !e.selfTest(ctx, c) {
 		usable = nil
 	}
-	if e.options.conformance {
+	if e.conformance {
 		e.runConformance(ctx, c)
 	}
 	return usable

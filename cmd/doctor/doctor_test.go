@@ -16,6 +16,7 @@ import (
 	"syscall"
 	"testing"
 	"testing/fstest"
+	"time"
 
 	"github.com/ringlane/ringlane/internal/abi"
 	"github.com/ringlane/ringlane/internal/kernel"
@@ -213,7 +214,7 @@ func TestHealthyDevice(t *testing.T) {
 	}
 	for _, want := range []string{
 		"mlx5_0  /dev/infiniband/uverbs0  GUID 0200:00ff:fe00:0001", "provider mlx5, firmware 16.35.0000",
-		"initiator depth 16", "port 1 ACTIVE Ethernet MTU 4096 of 4096", "GID 5 RoCE v2 127.0.0.1 lo", "0 failures, 0 warnings",
+		"initiator depth 16", "port 1 active Ethernet MTU 4096 of 4096", "GID 5 RoCE v2 127.0.0.1 lo", "0 failures, 0 warnings",
 	} {
 		squeeze := func(s string) string { return strings.Join(strings.Fields(s), " ") }
 		if !strings.Contains(squeeze(r.String()), squeeze(want)) {
@@ -300,7 +301,7 @@ func TestFailedSelfTest(t *testing.T) {
 
 	m.SetLockedLimit(0)
 	m.Cut()
-	e := &exam{host: fakeHost(nil), options: options{timeout: 100e6}, report: new(report)}
+	e := &exam{host: fakeHost(nil), options: options{timeout: 100 * time.Millisecond}, report: new(report)}
 	if usable := e.checkDevices(t.Context()); len(usable) > 0 {
 		t.Errorf("a device that loses every packet is usable at %v", usable)
 	}
