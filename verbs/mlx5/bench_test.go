@@ -94,7 +94,7 @@ func race(b *testing.B, w *twin, batch, signaled int) {
 		mine := float64(cpuNanoseconds() - start)
 
 		w.lib.complete(c.lib, c.produced, entries...)
-		_, theirs := w.mirror("time", nil, args...) // which also shows that both did the same work
+		theirs := w.mirror("time", nil, args...) // which also shows that both did the same work
 		c.produced += len(entries)
 		ours, lib, ratios = append(ours, mine/writes), append(lib, float64(theirs[0])/writes), append(ratios, mine/float64(theirs[0]))
 	}

@@ -39,7 +39,8 @@ type twin struct {
 
 	objects []*object // in order of creation
 	names   uint64
-	stored  int // bytes of doorbell pages that the last call changed
+	errno   syscall.Errno // of libmlx5's last call
+	stored  int           // bytes of doorbell pages that the last call changed
 
 	// tamper, if set, runs between a call and the comparison.
 	tamper func(call string)
@@ -133,16 +134,16 @@ func sameBytes(call, what string, lib, ours []byte) {
 }
 
 // mirror repeats in libmlx5 a call that ended with err in ours, and compares.
-func (w *twin) mirror(call string, err error, args ...uint64) (syscall.Errno, []uint64) {
-	errno, results := w.lib.call(call, args...)
-	if (errno == 0) != (err == nil) {
-		panic(difference(fmt.Sprintf("the outcome of %s %v differs: libmlx5 gave errno %d, ours %v", call, args, errno, err)))
+func (w *twin) mirror(call string, err error, args ...uint64) (results []uint64) {
+	w.errno, results = w.lib.call(call, args...)
+	if (w.errno == 0) != (err == nil) {
+		panic(difference(fmt.Sprintf("the outcome of %s %v differs: libmlx5 gave errno %d, ours %v", call, args, w.errno, err)))
 	}
 	if w.tamper != nil {
 		w.tamper(call)
 	}
 	w.compare(call)
-	return errno, results
+	return results
 }
 
 func (w *twin) compare(call string) {
@@ -179,7 +180,7 @@ func (w *twin) create(call, kind string, closer io.Closer, err error, args ...ui
 	if err == nil {
 		w.objects = append(w.objects, o)
 	}
-	_, results := w.mirror(call, err, append([]uint64{o.name}, args...)...)
+	results := w.mirror(call, err, append([]uint64{o.name}, args...)...)
 	if err != nil {
 		return nil, nil
 	}
@@ -266,7 +267,7 @@ func (w *twin) nameOf(dest verbs.Dest) uint64 {
 
 func (w *twin) postSend(q *twinQP, wrs []verbs.SendWR) (int, error) {
 	n, err := q.qp.PostSend(wrs)
-	_, posted := w.mirror("post_send", err, w.lib.appendSends([]uint64{q.name}, wrs, w.nameOf)...)
+	posted := w.mirror("post_send", err, w.lib.appendSends([]uint64{q.name}, wrs, w.nameOf)...)
 	same("the number of sends posted", posted, number(n))
 	return n, err
 }
@@ -284,9 +285,9 @@ func (w *twin) postRecv(q *twinQP, srq *twinSRQ, wrs []verbs.RecvWR) (n int, err
 	for _, wr := range wrs {
 		args = appendList(append(args, wr.ID), wr.SGL...)
 	}
-	errno, posted := w.mirror("post_recv", err, args...)
+	posted := w.mirror("post_recv", err, args...)
 	same("the number of receives posted", posted, number(n))
-	same("whether the receive queue is full", errno == syscall.ENOMEM, errors.Is(err, verbs.ErrQueueFull))
+	same("whether the receive queue is full", w.errno == syscall.ENOMEM, errors.Is(err, verbs.ErrQueueFull))
 	return n, err
 }
 
@@ -306,7 +307,7 @@ func (w *twin) poll(c *twinCQ, most int) []verbs.WC {
 	stale := abi.Decode[verbs.WC](bytes.Repeat([]byte{0xff}, 64)) // Poll must overwrite every field
 	wcs := slices.Repeat([]verbs.WC{stale}, most)
 	n, err := c.cq.Poll(wcs)
-	_, results := w.mirror("poll", err, c.name, uint64(most))
+	results := w.mirror("poll", err, c.name, uint64(most))
 	lib := parseCompletions(results)
 	same("the number of completions", len(lib), n)
 	for i := range lib {
