@@ -193,3 +193,25 @@ func zoneOf(scope uint32) string {
 	}
 	return strconv.FormatUint(uint64(scope), 10)
 }
+
+// withZone puts a link-local IPv6 address on an interface.
+func (a Addr) withZone(zone string) Addr {
+	if ip := a.ip.Addr(); ip.IsLinkLocalUnicast() {
+		return IP(netip.AddrPortFrom(ip.WithZone(zone), a.ip.Port()))
+	}
+	return a
+}
+
+// interfaceWith names the first interface that has ip, or none if that cannot be told.
+func interfaceWith(ip netip.Addr) string {
+	interfaces, _ := net.Interfaces()
+	for _, ifi := range interfaces {
+		addrs, _ := ifi.Addrs()
+		for _, addr := range addrs {
+			if prefix, ok := addr.(*net.IPNet); ok && prefix.IP.Equal(ip.AsSlice()) {
+				return ifi.Name
+			}
+		}
+	}
+	return ""
+}

@@ -3,9 +3,7 @@
 package cm
 
 import (
-	"cmp"
 	"context"
-	"errors"
 	"runtime"
 	"slices"
 
@@ -21,7 +19,7 @@ type waiter struct {
 
 type result struct {
 	event Event
-	err   error // the call failed without an event of its own
+	err   error
 }
 
 // serve delivers the oldest event in the inbox, on the goroutine of c. The
@@ -45,8 +43,7 @@ func (id *ID) serve(c *Channel) {
 		event, wanted = id.translate(&in)
 	}
 	if wanted {
-		event.Err = opError(event.Type.String(), id.remote, event.Err)
-		handler = id.deliver(event)
+		handler = id.deliver(&event)
 	}
 	id.mu.Unlock()
 
@@ -64,60 +61,60 @@ func (id *ID) serve(c *Channel) {
 	}
 }
 
-// deliver hands an event to the call that it answers, or else to NextEvent,
+// deliver hands an event to the calls that it answers, or else to NextEvent,
 // unless it returns the handler that should get it.
-func (id *ID) deliver(event Event) Handler {
-	if id.wake(event, func(w *waiter) bool { return w.group == event.Group && slices.Contains(w.answers, event.Type) }) {
+func (id *ID) deliver(event *Event) Handler {
+	answered := func(w *waiter) bool { return w.group == event.Group && slices.Contains(w.answers, event.Type) }
+	if id.wake(result{*event, event.Err}, answered) {
 		return nil
 	}
+
+	// An event that rules out the answer ends a call too, and is still delivered.
+	unanswerable := func(w *waiter) bool { return w.answers != nil && w.group == nil }
 	switch {
 	case event.Type == EventDeviceRemoval, event.Type == EventChannelError:
 		if event.Type == EventDeviceRemoval && id.device.context != nil {
 			id.device.context.MarkRemoved()
 		}
-		defer id.fail(errors.Unwrap(event.Err)) // after NextEvent has had the event
+		defer id.fail(event.Err) // after NextEvent has had the event
 	case event.Type == EventDisconnected:
-		id.interrupt(explain("the peer disconnected", unix.ECONNRESET), func(w *waiter) bool { return w.answers != nil })
+		id.wake(result{err: explain("the peer disconnected", unix.ECONNRESET)}, unanswerable)
+	case event.Err != nil && event.Group == nil:
+		id.wake(result{err: event.Err}, unanswerable)
 	}
-	if id.handler != nil {
+
+	event.Err = opError(event.Type.String(), id.remote, event.Err)
+	reader := slices.IndexFunc(id.waiters, func(w *waiter) bool { return w.answers == nil })
+	switch {
+	case id.handler != nil:
 		return id.handler
-	}
-	if id.wake(event, func(w *waiter) bool { return w.answers == nil }) {
-		return nil
-	}
-	// Only this event can repeat without bound.
-	if event.Type != EventAddrChange || !slices.ContainsFunc(id.queue, func(e Event) bool { return e.Type == EventAddrChange }) {
-		id.queue = append(id.queue, event)
+	case reader >= 0:
+		id.wake(result{event: *event}, id.waiters[reader].is)
+	case event.Type == EventAddrChange && slices.ContainsFunc(id.queue, func(e Event) bool { return e.Type == EventAddrChange }):
+		// Only this event can repeat without bound, and one says it all.
+	default:
+		id.queue = append(id.queue, *event)
 	}
 	return nil
 }
 
-// wake gives the event to the first waiter that matches.
-func (id *ID) wake(event Event, match func(*waiter) bool) bool {
-	i := slices.IndexFunc(id.waiters, match)
-	if i < 0 {
-		return false
-	}
-	id.waiters[i].result <- result{event: event}
-	id.waiters = slices.Delete(id.waiters, i, i+1)
-	return true
-}
-
-// interrupt ends every waiter that matches with err.
-func (id *ID) interrupt(err error, match func(*waiter) bool) {
+// wake ends every waiter that matches, and reports whether there was one.
+func (id *ID) wake(r result, match func(*waiter) bool) bool {
+	before := len(id.waiters)
 	id.waiters = slices.DeleteFunc(id.waiters, func(w *waiter) bool {
 		if !match(w) {
 			return false
 		}
-		w.result <- result{err: err}
+		w.result <- r
 		return true
 	})
+	return len(id.waiters) < before
 }
 
 // fail ends all calls, now and later, with err.
 func (id *ID) fail(err error) {
 	id.failure = err
-	id.interrupt(err, func(*waiter) bool { return true })
+	id.wake(result{err: err}, func(*waiter) bool { return true })
 }
 
 // await starts an operation and waits for the event that answers it, which it
@@ -135,15 +132,14 @@ func (id *ID) await(ctx context.Context, op string, w *waiter, start func() erro
 		id.waiters = append(id.waiters, w)
 		err := start()
 		if err != nil {
-			id.interrupt(err, w.is)
+			id.wake(result{err: err}, w.is)
 		}
 		return err
 	})
 	if err != nil {
 		return Event{}, err
 	}
-	event, err := id.wait(ctx, op, w)
-	return event, cmp.Or(err, event.Err)
+	return id.wait(ctx, op, w)
 }
 
 func (w *waiter) is(other *waiter) bool { return w == other }
@@ -156,7 +152,7 @@ func (id *ID) wait(ctx context.Context, op string, w *waiter) (Event, error) {
 	case <-ctx.Done():
 		// If an event has just won the race it is returned, and not lost.
 		id.mu.Lock()
-		id.interrupt(ctx.Err(), w.is)
+		id.wake(result{err: ctx.Err()}, w.is)
 		id.mu.Unlock()
 		r = <-w.result
 	}

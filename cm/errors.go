@@ -35,17 +35,17 @@ var (
 	ErrInHandler = errors.New("a handler may not wait for events of its own channel; use the Start form of the call, or another goroutine")
 )
 
-// explained is an error with a text of its own that matches several others.
-type explained struct {
+// explainedError is an error with a text of its own that matches several others.
+type explainedError struct {
 	text   string
 	causes []error
 }
 
-func (e *explained) Error() string   { return e.text }
-func (e *explained) Unwrap() []error { return e.causes }
+func (e *explainedError) Error() string   { return e.text }
+func (e *explainedError) Unwrap() []error { return e.causes }
 
 // explain puts a cause and a cure to an errno.
-func explain(text string, causes ...error) error { return &explained{text, causes} }
+func explain(text string, causes ...error) error { return &explainedError{text, causes} }
 
 // invalid reports a caller's mistake, as EINVAL.
 func invalid(format string, args ...any) error {
@@ -148,9 +148,13 @@ func (e *UnreachableError) Error() string {
 func (e *UnreachableError) Unwrap() error { return e.Err }
 
 // SIDRStatus says why a datagram service was not resolved.
+//
+//nolint:errname // protocol codes keep the protocol's names
 type SIDRStatus uint8
 
 // The failures of service id resolution.
+//
+//nolint:errname // protocol codes keep the protocol's names
 const (
 	SIDRNoService SIDRStatus = iota + 1
 	SIDRRejected

@@ -158,7 +158,18 @@ func (id *ID) adopt(listener *ID, peer Peer) error {
 	if listener.qp != nil {
 		id.listenerQPN = listener.qp.Num()
 	}
-	return id.refresh()
+	if err := id.refresh(); err != nil {
+		return err
+	}
+	// The kernel gives a request's addresses no scope.
+	if ip := id.local.ip.Addr(); ip.Is6() && ip.IsLinkLocalUnicast() {
+		zone := listener.local.ip.Addr().Zone()
+		if zone == "" {
+			zone = interfaceWith(ip)
+		}
+		id.local, id.remote = id.local.withZone(zone), id.remote.withZone(zone)
+	}
+	return nil
 }
 
 // leaveBacklog frees the place of a request that has been answered.

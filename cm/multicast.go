@@ -71,7 +71,7 @@ func (id *ID) Join(ctx context.Context, group Addr, mode JoinMode) (*Group, erro
 	_, err := id.await(ctx, fmt.Sprint("join ", group), w, func() error {
 		err := g.start()
 		if err == nil && g.byHand {
-			id.wake(Event{}, w.is)
+			id.wake(result{}, w.is)
 		}
 		return err
 	})

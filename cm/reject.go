@@ -6,10 +6,14 @@ import "fmt"
 
 // RejectReason is the code that an InfiniBand or RoCE rejection carries. Test
 // for one with errors.Is.
+//
+//nolint:errname // protocol codes keep the protocol's names
 type RejectReason uint16
 
 // The reasons. A port with no listener gives RejectInvalidServiceID, and a
 // program's own refusal RejectConsumer.
+//
+//nolint:errname // protocol codes keep the protocol's names
 const (
 	RejectNoQP                           RejectReason = 1
 	RejectNoEEC                          RejectReason = 2

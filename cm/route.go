@@ -124,7 +124,7 @@ type pathReply struct {
 
 // Paths returns the path records of the id's route: none before it is resolved
 // or on iWARP, one on RoCE, and up to [MaxPaths] on InfiniBand. The Preference
-// of each holds its flags, such as [PathPrimary].
+// of each holds its flags, such as [PathPrimary]. On RoCE the LIDs mean nothing.
 func (id *ID) Paths() ([]sa.PathRecord, error) {
 	var paths []sa.PathRecord
 	err := id.do("query paths", func() (err error) {

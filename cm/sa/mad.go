@@ -118,10 +118,14 @@ func (a Attribute) String() string {
 
 // Status is the outcome that a response reports. Zero is success, and any other
 // value is an error that errors.Is matches against the constants below.
+//
+//nolint:errname // protocol codes keep the protocol's names
 type Status uint16
 
 // The low byte of a status is common to all management classes; the high byte
 // belongs to subnet administration.
+//
+//nolint:errname // protocol codes keep the protocol's names
 const (
 	StatusBusy                   Status = 0x0001
 	StatusRedirect               Status = 0x0002
