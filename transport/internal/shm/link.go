@@ -55,6 +55,7 @@ type link struct {
 	// reading is held by the reader while it sleeps. Draining the socket under
 	// it would leave nothing readable to report, and lose its wake-up.
 	reading sync.Mutex
+	inbox   inbox
 }
 
 type sleeper struct {
@@ -170,7 +171,11 @@ func (l *link) step(d stream.Direction, fd uintptr) bool {
 
 func (l *link) drain(fd uintptr) {
 	l.undrained.Store(0)
-	drainWakes(fd)
+	if l.inbox.wanted.Load() {
+		l.inbox.drain(fd)
+	} else {
+		drainWakes(fd)
+	}
 }
 
 var longAgo = time.Unix(1, 0)
@@ -195,6 +200,7 @@ func (l *link) Shut(end stream.End) {
 // Close has nothing to wait for: the peer's mapping outlives this process.
 func (l *link) Close(time.Duration) error {
 	l.watch.Stop()
+	l.inbox.close()
 	return l.socket.file.Close()
 }
 

@@ -29,7 +29,7 @@ const (
 // The file is one page of header, the dialer's send ring and the listener's.
 // The header is a row of slots, each as long as a ring's cursors:
 //
-//	0     the claim at 0 and the listener's feature bits at 4
+//	0     the claim at 0, the listener's feature bits at 4 and a token at 8
 //	1, 2  the dialer's flags and the listener's, see [flags]
 //	3, 4  the cursors of the dialer's send ring and of the listener's
 const headerSlots = 5
@@ -100,6 +100,8 @@ func mapSegment(f *mmap.File, g geometry) (*segment, error) {
 }
 
 func (s *segment) claim() *atomic.Uint32 { return word(s.bytes) }
+
+func (s *segment) token() *atomic.Uint32 { return word(s.bytes[8:]) }
 
 func (s *segment) flags(r role) flags {
 	b := s.bytes[(1+int(r))*s.slot:]

@@ -21,7 +21,7 @@ func (s *Stream) Close() error {
 	s.out.mu.Lock()
 	linger := time.Duration(s.linger.Load())
 	s.Link.Poll()
-	if linger == 0 || s.Receive.Len() > 0 {
+	if linger == 0 || s.Receive.Len() > int(s.delivered.Load()) {
 		s.Link.Shut(Closed | Reset)
 	} else {
 		s.Link.Shut(Finished | Closed)

@@ -52,7 +52,8 @@ type Stream struct {
 	awaitsTrim  bool
 	writeFailed bool // a write has met the peer's end
 
-	linger atomic.Int64
+	linger    atomic.Int64
+	delivered atomic.Int64 // see CountAsRead
 
 	memory struct {
 		sync.Mutex

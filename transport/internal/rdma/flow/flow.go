@@ -92,6 +92,7 @@ type Flow struct {
 	arrived  uint64 // announced by the peer
 	returned uint64 // of those, reported as consumed
 	owed     int    // receives used by the peer and not yet returned
+	hurried  bool   // the peer is waiting to learn what has been consumed
 	peer     End
 
 	posted, signaled, completed uint64 // work requests
@@ -158,13 +159,16 @@ func (f *Flow) Claim() (id uint64, ok bool) {
 func (f *Flow) grant(consumed uint64) uint32 {
 	imm := kindData<<kindShift | uint32(f.owed)<<receivesShift | uint32(consumed-f.returned)
 	f.credits--
-	f.owed, f.returned = 0, consumed
+	f.owed, f.returned, f.hurried = 0, consumed, false
 	return imm
 }
 
+// Hurry makes the bytes consumed so far worth a message of their own, however few.
+func (f *Flow) Hurry() { f.hurried = true }
+
 // owesCredit reports whether credits are worth a message of their own.
 func (f *Flow) owesCredit(consumed uint64) bool {
-	if f.owed >= f.Receives/2 {
+	if f.owed >= f.Receives/2 || f.hurried && consumed != f.returned {
 		return true
 	}
 	half := uint64(f.Window / 2)
