@@ -175,6 +175,19 @@ func TestPacketUDHostFaults(t *testing.T) {
 	r.fails(err, verbs.ErrDeviceRemoved)
 }
 
+// Removing a device blocks until its users let go, which must not wait for Close.
+func TestLabPacketDeviceRemoval(t *testing.T) {
+	r := labRig(t)
+	leaktest.Check(t)
+	c := r.join(netip.AddrPortFrom(r.group, 7400), transport.PacketConfig{})
+	errs, count := blockedReads(c)
+	labtest.Self.Restore(t) // deletes the device and makes it anew
+	for range count {
+		r.fails(<-errs, verbs.ErrDeviceRemoved)
+	}
+	r.answer()
+}
+
 // packetEcho answers datagrams on a port, or in a group. After "bye" it answers
 // and exits at once.
 var packetEcho = proctest.Register("packet-echo", func(args []string) (err error) {
@@ -256,7 +269,7 @@ func TestLabPacketFaults(t *testing.T) {
 	c = r.join(group, transport.PacketConfig{PeerLifetime: time.Hour})
 	r.echoed(c, "before", at)
 	labtest.Self.Disturb(t, "tc qdisc replace dev eth0 root pfifo limit 0")
-	for start := time.Now(); c.Stats().Failed == 0 && labtest.Kernel() != "6.1"; time.Sleep(10 * time.Millisecond) {
+	for start := time.Now(); c.Stats().Failed == 0; time.Sleep(10 * time.Millisecond) {
 		if _, err := c.WriteToAddrPort(nil, at); time.Since(start) > 10*time.Second {
 			t.Fatalf("no send failed: %v", err)
 		}

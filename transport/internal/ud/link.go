@@ -71,10 +71,11 @@ type Link struct {
 	tx    sender
 	peers peers
 
-	life    context.Context // ends, with the cause, at Close or when the link fails
-	end     context.CancelCauseFunc
-	lookups sync.WaitGroup
-	waker   sync.WaitGroup
+	life     context.Context // ends, with the cause, at Close or when the link fails
+	end      context.CancelCauseFunc
+	lookups  sync.WaitGroup
+	waker    sync.WaitGroup
+	shutDown func() error
 }
 
 // membership is the group that a link receives, if any.
@@ -126,7 +127,13 @@ func open(ctx context.Context, local, group netip.AddrPort, cfg Config) (_ *Link
 		}
 		local = netip.AddrPortFrom(l.self.Addr(), 0)
 	}
-	return l, l.listen(local)
+	if err := l.listen(local); err != nil {
+		return nil, err
+	}
+	// A link that fails lets go at once: the removal of a device waits for that.
+	l.shutDown = sync.OnceValue(l.finish)
+	context.AfterFunc(l.life, func() { _ = l.shutDown() })
+	return l, nil
 }
 
 func (l *Link) newID(h cm.Handler) (*cm.ID, error) {
@@ -301,9 +308,13 @@ func (l *Link) SetWriteDeadline(t time.Time) error {
 	return context.Cause(l.life)
 }
 
-// Close waits for posted sends, and releases everything. It is called once.
+// Close waits for posted sends, and releases everything.
 func (l *Link) Close() error {
 	l.end(net.ErrClosed)
+	return l.shutDown()
+}
+
+func (l *Link) finish() error {
 	l.rx.turn.Lock()
 	defer l.rx.turn.Unlock()
 	l.tx.turn.Lock()
