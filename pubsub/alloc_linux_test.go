@@ -10,7 +10,7 @@ import (
 
 // The count covers the whole process: both ends and their goroutines.
 func TestAllocNonePerMessage(t *testing.T) {
-	p, subs := onLoopback(t, pubsub.PublisherConfig{}, 1)
+	p, subs := onLoopback(t, "udp", pubsub.PublisherConfig{}, 1)
 	check(t, subs[0].Subscribe(pubsub.AllTopics))
 	ctx := patient(t)
 	for _, c := range []struct{ burst, size int }{{1, 64}, {1000, 64}, {1, 100_000}} {

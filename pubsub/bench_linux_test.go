@@ -72,7 +72,7 @@ func BenchmarkAgainstPlainUDP(b *testing.B) {
 	}
 	for _, size := range []int{8952, 1472} {
 		b.Run(fmt.Sprint("datagram=", size), func(b *testing.B) {
-			p, subs := onLoopback(b, pubsub.PublisherConfig{DatagramSize: size}, 1)
+			p, subs := onLoopback(b, "udp", pubsub.PublisherConfig{DatagramSize: size}, 1)
 			var plain, ours, ratios []float64
 			for b.Loop() {
 				x, y := plainRate(b, 30_000), pubsubRate(b, p, subs[0], 500_000)

@@ -4,10 +4,10 @@ import (
 	"bytes"
 	"cmp"
 	"context"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"net"
+	"slices"
 	"testing"
 	"time"
 
@@ -57,12 +57,16 @@ func (n *network) subscriber(t testing.TB, cfg pubsub.SubscriberConfig, topics .
 	return s
 }
 
-// payload returns the size bytes that message number i must hold.
+// payload returns the size bytes that message number i must hold. The race
+// detector would spend most of the tests' time here.
+//
+//go:norace
 func payload(b []byte, i uint64, size int) []byte {
-	for b = b[:0]; len(b) < size; {
-		b = binary.LittleEndian.AppendUint64(b, (i<<24+uint64(len(b)))*0x9e3779b97f4a7c15)
+	b = slices.Grow(b[:0], size)[:size]
+	for at := range b {
+		b[at] = byte((i<<26 + uint64(at)) * 0x9e3779b97f4a7c15 >> 56)
 	}
-	return b[:size]
+	return b
 }
 
 func fixed(size int) func(uint64) int { return func(uint64) int { return size } }

@@ -10,7 +10,7 @@ import (
 )
 
 // onLoopback returns a publisher and subscribers on a group that stays on this host.
-func onLoopback(t testing.TB, cfg pubsub.PublisherConfig, subscribers int) (*pubsub.Publisher, []*pubsub.Subscriber) {
+func onLoopback(t testing.TB, network string, cfg pubsub.PublisherConfig, subscribers int) (*pubsub.Publisher, []*pubsub.Subscriber) {
 	t.Helper()
 	lo, err := net.InterfaceByName("lo")
 	check(t, err)
@@ -21,12 +21,12 @@ func onLoopback(t testing.TB, cfg pubsub.PublisherConfig, subscribers int) (*pub
 	cfg.Packet.Interface, cfg.Linger = lo, -1
 	var subs []*pubsub.Subscriber
 	for range subscribers {
-		s, err := pubsub.Listen("udp", address, &pubsub.SubscriberConfig{Timeout: patience, Packet: transport.PacketConfig{Interface: lo}}, "t")
+		s, err := pubsub.Listen(network, address, &pubsub.SubscriberConfig{Timeout: patience, Packet: transport.PacketConfig{Interface: lo}}, "t")
 		check(t, err)
 		t.Cleanup(func() { s.Close() })
 		subs = append(subs, s)
 	}
-	p, err := pubsub.Dial("udp", address, &cfg)
+	p, err := pubsub.Dial(network, address, &cfg)
 	check(t, err)
 	t.Cleanup(func() { p.Close() })
 	return p, subs
@@ -36,7 +36,7 @@ func TestUDPMulticast(t *testing.T) {
 	leaktest.Check(t)
 	const count = 20_000
 	size := func(i uint64) int { return mixed(i) + int(i/(count-1))<<22 }
-	p, subs := onLoopback(t, pubsub.PublisherConfig{}, 3)
+	p, subs := onLoopback(t, "udp", pubsub.PublisherConfig{}, 3)
 	for i, got := range fanOut(t, p, subs, count, size) {
 		if got.received != count {
 			t.Errorf("subscriber %d: %+v", i, got)

@@ -1,0 +1,50 @@
+//go:build linux
+
+package main
+
+import (
+	"context"
+	"flag"
+	"fmt"
+	"math/rand/v2"
+	"strings"
+	"testing"
+
+	"github.com/ringlane/ringlane/internal/labtest"
+	"github.com/ringlane/ringlane/internal/proctest"
+)
+
+var program = proctest.Register("pubsub", func(args []string) error {
+	if err := flag.CommandLine.Parse(args); err != nil {
+		return err
+	}
+	return run(context.Background())
+})
+
+func TestMain(m *testing.M) { proctest.Main(m) }
+
+func wantLines(t *testing.T, output string, lines ...string) {
+	t.Helper()
+	for _, line := range lines {
+		if !strings.Contains(output, line) {
+			t.Errorf("no %q in:\n%s", line, output)
+		}
+	}
+}
+
+func TestOneHost(t *testing.T) {
+	group := fmt.Sprint("239.255.74.0:", 10000+rand.IntN(20000))
+	wantLines(t, proctest.Run(t, program.Cmd("-count", "3000", "-group", group)),
+		"publisher: 3000 quotes",
+		`subscriber to ACME: 1000 quotes, 0 lost, the last "ACME 109.97"`,
+		"subscriber to GLOBEX,INITECH: 2000 quotes, 0 lost",
+		"subscriber to *: 3000 quotes, 0 lost")
+}
+
+func TestLabTwoHosts(t *testing.T) {
+	labtest.Need(t)
+	subscriber := labtest.Peer.Start(t, program.Cmd("-role", "subscribe", "-network", "ud", "-interface", labtest.Interface, "-topics", "ACME"))
+	subscriber.Expect("listening")
+	proctest.Run(t, program.Cmd("-role", "publish", "-network", "ud", "-interface", labtest.Interface, "-count", "3000"))
+	wantLines(t, subscriber.Success(), "subscriber to ACME: 1000 quotes, 0 lost")
+}
