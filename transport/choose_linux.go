@@ -75,7 +75,7 @@ type target struct {
 	failures  []*LinkError
 	boundPort uint16 // chosen by bind, or 0
 	offer     *rdma.Offer
-	offered   bool // the offer was accepted
+	offerErr  error // why the offer failed
 }
 
 var errChosen = errors.New("another link has connected")
@@ -164,8 +164,8 @@ func (c *choice) attempt(ctx context.Context, network, address string, socket sy
 		c.cancel()
 		return errChosen
 	}
-	t.offered = try(LinkRDMA, func() error { return c.offerRDMA(ctx, t) })
-	if !t.offered && !c.allowed[LinkTCP] {
+	offered := try(LinkRDMA, func() error { return c.offerRDMA(ctx, t) })
+	if !offered && !c.allowed[LinkTCP] {
 		return c.noLink(t.failures)
 	}
 	return ctx.Err()

@@ -11,6 +11,7 @@ import (
 const (
 	defaultBacklog = 4096
 	maxBacklog     = 1 << 20
+	portTries      = 8
 )
 
 // A ListenConfig holds the options for listening. The zero value works. All
@@ -54,10 +55,24 @@ func Wrap(l *net.TCPListener) net.Listener {
 // Listen is as the function [Listen]. ctx bounds only the name lookup.
 func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (net.Listener, error) {
 	l, err := lc.listen(ctx, network, address)
+	// The kernel picks a port that is free for TCP, but it may be taken on RDMA.
+	for tries := 1; tries < portTries && asksForAnyPort(address); tries++ {
+		if err == nil && errors.Is(l.Fallback(), syscall.EADDRINUSE) {
+			_ = l.Close()
+		} else if !errors.Is(err, syscall.EADDRINUSE) {
+			break
+		}
+		l, err = lc.listen(ctx, network, address)
+	}
 	if err != nil {
 		return nil, setupError("listen", network, err)
 	}
 	return l, nil
+}
+
+func asksForAnyPort(address string) bool {
+	_, port, err := net.SplitHostPort(address)
+	return address == "" || err == nil && (port == "" || port == "0")
 }
 
 func (lc *ListenConfig) listen(ctx context.Context, network, address string) (*Listener, error) {

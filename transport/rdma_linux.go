@@ -42,23 +42,23 @@ func (c *choice) offerRDMA(ctx context.Context, t *target) error {
 	}
 	t.offer = &rdma.Offer{Options: options, From: from, To: t.to}
 	t.offer.Patience = func() time.Duration { return c.patience(ctx, 1) }
-	return c.noteFailure(ctx, t, t.offer.Make(ctx))
-}
-
-// noteFailure remembers a failure, unless the caller's own haste caused it.
-func (c *choice) noteFailure(ctx context.Context, t *target, err error) error {
-	if err != nil && c.allowed[LinkTCP] && ctx.Err() == nil {
-		rdma.Remember(t.to, err)
-	}
-	return err
+	t.offerErr = t.offer.Make(ctx)
+	return t.offerErr
 }
 
 // confirmRDMA settles which link a socket that had an offer is on.
 func (c *choice) confirmRDMA(ctx context.Context, t *target, socket *net.TCPConn) (*endpoint, error) {
-	if t.offered {
+	// Only now is a failure worth remembering: a server that is down, or still
+	// starting, refuses TCP too, and says nothing about the one that follows it.
+	defer func() {
+		if t.offerErr != nil && c.allowed[LinkTCP] && ctx.Err() == nil {
+			rdma.Remember(t.to, t.offerErr)
+		}
+	}()
+	if t.offerErr == nil {
 		t.offer.Patience = func() time.Duration { return c.patience(ctx, 1) }
 		conn, err := t.offer.Confirm(ctx, socket)
-		if c.noteFailure(ctx, t, err) == nil {
+		if t.offerErr = err; err == nil {
 			return socketEndpoint(LinkRDMA, conn, socket), nil
 		}
 		t.failures = append(t.failures, linkError(LinkRDMA, err))
