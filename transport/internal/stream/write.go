@@ -41,7 +41,7 @@ func (s *Stream) writeError(stop uint32) error {
 		return nil
 	}
 	switch {
-	case end == Finished|Closed && !s.writeFailed:
+	case end&^Broken == Finished|Closed && !s.writeFailed:
 		return errSwallow
 	case end&Broken != 0 && end&Closed == 0:
 		return s.Link.Err()
