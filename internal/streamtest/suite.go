@@ -19,6 +19,7 @@ import (
 	"net"
 	"testing"
 
+	"github.com/ringlane/ringlane/internal/leaktest"
 	"github.com/ringlane/ringlane/transport"
 )
 
@@ -117,7 +118,8 @@ func Run(t *testing.T, l Link) {
 		}
 		run := func(name string, test func(*testing.T)) {
 			t.Run(name, func(t *testing.T) {
-				CheckLeaks(t)
+				// A device's pools of pages go with its last connection, which is the anchor.
+				leaktest.Check(t, splicePipes, "private mappings")
 				test(t)
 			})
 		}
