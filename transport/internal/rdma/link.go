@@ -47,6 +47,7 @@ type link struct {
 
 	mu sync.Mutex
 	resources
+	queues
 	socket    *net.TCPConn
 	watch     hangup.Watch
 	running   bool // between open and stop
@@ -62,10 +63,17 @@ type link struct {
 	inbound   *ring.Writer // the device's side of the receive ring
 	outbound  *ring.Reader // and of the send ring
 	sendBytes []byte
-	inline    int
 	requests  []*request // in progress, in order
 	borrowed  map[*verbs.MR]struct{}
 	scratch
+}
+
+func idleLink() *link {
+	l := &link{gone: make(chan struct{}), settled: make(chan struct{}, 1)}
+	for d := range l.sleepers {
+		l.sleepers[d].wake = make(chan struct{}, 1)
+	}
+	return l
 }
 
 func (l *link) Poll() {
@@ -158,16 +166,20 @@ func (b *backlog) Ready() bool {
 }
 
 func (l *link) Sleep(d stream.Direction, c wait.Condition) {
-	s := &l.sleepers[d]
-	s.parked.Store(true)
+	if !l.lastLook(d, c) {
+		<-l.sleepers[d].wake
+	}
+	l.sleepers[d].parked.Store(false)
+}
+
+// lastLook asks for a wake-up and reports whether there is no need of it.
+func (l *link) lastLook(d stream.Direction, c wait.Condition) bool {
+	l.sleepers[d].parked.Store(true)
 	l.mu.Lock()
 	l.arm()
 	l.progress()
 	l.mu.Unlock()
-	if !c.Ready() {
-		<-s.wake
-	}
-	s.parked.Store(false)
+	return c.Ready()
 }
 
 func (l *link) Interrupt(d stream.Direction) {
@@ -273,21 +285,23 @@ func (l *link) Close(linger time.Duration) error {
 func (l *link) awaitSettled(linger time.Duration) bool {
 	timer := time.NewTimer(linger)
 	defer timer.Stop()
-	for {
-		l.mu.Lock()
-		l.closing = true
-		l.progress()
-		settled := l.down || l.flow.Settled()
-		l.mu.Unlock()
-		if settled {
-			return true
-		}
+	for !l.isSettled() {
 		select {
 		case <-l.settled:
 		case <-timer.C:
 			return false
 		}
 	}
+	return true
+}
+
+// isSettled reports whether Close need not wait, and else has settled signalled in time.
+func (l *link) isSettled() bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.closing = true
+	l.progress()
+	return l.down || l.flow.Settled()
 }
 
 // Free may come before teardown has finished: the device keeps its own hold on the pages.

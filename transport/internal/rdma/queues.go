@@ -9,6 +9,24 @@ import (
 	"github.com/ringlane/ringlane/verbs"
 )
 
+// queues is the device as the data path uses it, and as a simulation replaces it.
+type queues struct {
+	cq interface {
+		Poll([]verbs.WC) (int, error)
+		Arm() error
+	}
+	qp interface {
+		PostSend([]verbs.SendWR) (int, error)
+		PostRecv([]verbs.RecvWR) (int, error)
+	}
+	sendRing verbs.SGE
+	inline   int
+}
+
+func (q *queues) sendEntry(offset, n int) verbs.SGE {
+	return verbs.SGE{Addr: q.sendRing.Addr + uint64(offset), Length: uint32(n), LKey: q.sendRing.LKey}
+}
+
 // emptyReceives take the immediates; the bytes go straight to the ring.
 var emptyReceives [receives + flow.EndReceives]verbs.RecvWR
 
@@ -126,6 +144,6 @@ func (l *link) encode(slot int, w flow.Write) {
 		wr.Inline, wr.SGL = l.sendBytes[offset:offset+w.Len], nil
 		return
 	}
-	l.entries[slot] = l.sendMR.SGE(offset, w.Len)
+	l.entries[slot] = l.sendEntry(offset, w.Len)
 	wr.Inline, wr.SGL = nil, l.entries[slot:slot+1]
 }

@@ -62,7 +62,7 @@ const probeSize = 4096 + 1
 func (l *link) probe(ctx context.Context) error {
 	select {
 	case err := <-l.submit(verbs.SendWR{
-		Op: verbs.OpWrite, SGL: []verbs.SGE{l.sendMR.SGE(0, probeSize)}, RemoteAddr: l.remote.address, RKey: l.remote.key,
+		Op: verbs.OpWrite, SGL: []verbs.SGE{l.sendEntry(0, probeSize)}, RemoteAddr: l.remote.address, RKey: l.remote.key,
 	}):
 		return err
 	case <-ctx.Done():

@@ -72,12 +72,10 @@ func (c *Conn) abort() {
 
 // resources are a link's kernel objects.
 type resources struct {
-	id                *cm.ID
-	device            *device
-	pd                *verbs.PD
-	cq                *verbs.CQ
-	qp                *verbs.QP
-	receiveMR, sendMR *verbs.MR
+	id        *cm.ID
+	device    *device
+	pd        *verbs.PD
+	receiveMR *verbs.MR
 	// closers holds the above in the order made.
 	closers []io.Closer
 }
@@ -85,11 +83,8 @@ type resources struct {
 // newLink takes over a reference to eventChannel and an id, which it releases
 // on failure too, after calling failed. It prepares the id's queue pair to connect.
 func newLink(id *cm.ID, o Options, mtu verbs.MTU, failed func(error)) (*link, error) {
-	l := &link{options: o, gone: make(chan struct{}), settled: make(chan struct{}, 1)}
-	l.id = id
-	for d := range l.sleepers {
-		l.sleepers[d].wake = make(chan struct{}, 1)
-	}
+	l := idleLink()
+	l.id, l.options = id, o
 	if err := l.create(mtu); err != nil {
 		failed(err)
 		l.discard()
@@ -130,33 +125,32 @@ func (l *link) create(mtu verbs.MTU) error {
 	if err != nil {
 		return err
 	}
-	// The link's own lock serialises every use of the queues.
-	if l.cq, err = context.CreateCQ(verbs.CQConfig{Entries: allSlots, Channel: l.device.channel, UserData: l, Serial: true}); err != nil {
-		return err
-	}
-	l.closers = append(l.closers, l.cq)
-	if err := l.createQP(); err != nil {
-		return err
-	}
-	if err := l.id.AttachQP(l.qp, cm.QPConfig{Access: verbs.RemoteWrite | verbs.RemoteRead, MaxMTU: mtu}); err != nil {
-		return err
-	}
-	_, err = l.qp.PostRecv(emptyReceives[:])
-	return err
+	return l.createQueues(context, mtu)
 }
 
-func (l *link) createQP() (err error) {
-	config := verbs.QPConfig{SendCQ: l.cq, Serial: true, Cap: verbs.QPCap{MaxSendWR: sendSlots, MaxRecvWR: len(emptyReceives), MaxInline: maxInline}}
-	if l.qp, err = l.pd.CreateQP(config); errors.Is(err, verbs.ErrInvalid) { // some cards take less inline, and do not say how much
+func (l *link) createQueues(context *verbs.Context, mtu verbs.MTU) error {
+	// The link's own lock serialises every use of the queues.
+	cq, err := context.CreateCQ(verbs.CQConfig{Entries: allSlots, Channel: l.device.channel, UserData: l, Serial: true})
+	if err != nil {
+		return err
+	}
+	l.closers = append(l.closers, cq)
+	config := verbs.QPConfig{SendCQ: cq, Serial: true, Cap: verbs.QPCap{MaxSendWR: sendSlots, MaxRecvWR: len(emptyReceives), MaxInline: maxInline}}
+	qp, err := l.pd.CreateQP(config)
+	if errors.Is(err, verbs.ErrInvalid) { // some cards take less inline, and do not say how much
 		config.Cap.MaxInline = 0
-		l.qp, err = l.pd.CreateQP(config)
+		qp, err = l.pd.CreateQP(config)
 	}
 	if err != nil {
 		return err
 	}
-	l.closers = append(l.closers, l.qp)
-	l.inline = min(l.qp.Cap().MaxInline, maxInline)
-	return nil
+	l.closers = append(l.closers, qp)
+	l.cq, l.qp, l.inline = cq, qp, min(qp.Cap().MaxInline, maxInline)
+	if err := l.id.AttachQP(qp, cm.QPConfig{Access: verbs.RemoteWrite | verbs.RemoteRead, MaxMTU: mtu}); err != nil {
+		return err
+	}
+	_, err = qp.PostRecv(emptyReceives[:])
+	return err
 }
 
 // register maps and pins two rings. Each is followed by unpinned room for
@@ -175,7 +169,8 @@ func (l *link) register(size int) error {
 	if err != nil {
 		return errors.Join(err, receiveMR.Close(), m.Close())
 	}
-	l.memory, l.receiveMR, l.sendMR = m, receiveMR, sendMR
+	l.memory, l.receiveMR = m, receiveMR
+	l.sendRing = sendMR.SGE(0, size)
 	l.closers = append(l.closers, receiveMR, sendMR)
 	l.locked.Store(int64(2 * size))
 	pinned.Add(int64(2 * size))

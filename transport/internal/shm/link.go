@@ -65,15 +65,20 @@ type sleeper struct {
 	step      func(fd uintptr) bool
 }
 
-// open makes a stream of a segment and a socket. If it fails, both remain the caller's.
-func open(seg *segment, r role, sock socket, o Options) (*stream.Stream, error) {
-	l := &link{segment: seg, own: seg.flags(r), peer: seg.flags(r.peer()), socket: sock}
-	var err error
-	if l.receive, l.send, err = seg.rings(r); err != nil {
-		return nil, err
-	}
+func newLink(seg *segment, r role, sock socket) (l *link, err error) {
+	l = &link{segment: seg, own: seg.flags(r), peer: seg.flags(r.peer()), socket: sock}
 	l.sleepers[stream.In].step = func(fd uintptr) bool { return l.step(stream.In, fd) }
 	l.sleepers[stream.Out].step = func(fd uintptr) bool { return l.step(stream.Out, fd) }
+	l.receive, l.send, err = seg.rings(r)
+	return l, err
+}
+
+// open makes a stream of a segment and a socket. If it fails, both remain the caller's.
+func open(seg *segment, r role, sock socket, o Options) (*stream.Stream, error) {
+	l, err := newLink(seg, r, sock)
+	if err != nil {
+		return nil, err
+	}
 	policy, err := wait.NewPolicy(o.Mode, wait.Cores{Chosen: o.Cores})
 	if err != nil {
 		return nil, err
