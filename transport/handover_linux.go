@@ -1,9 +1,8 @@
 package transport
 
 import (
+	"hash/fnv"
 	"net"
-
-	"github.com/cespare/xxhash/v2"
 
 	"github.com/ringlane/ringlane/internal/handover"
 	"github.com/ringlane/ringlane/transport/internal/rdma"
@@ -24,7 +23,14 @@ func handoverOf(conn net.Conn) handover.Link {
 	case *stream.Stream:
 		return shm.Handover(carrier)
 	case *rdma.Conn:
-		return carrier.Handover(xxhash.Sum64String(c.local.String()) ^ xxhash.Sum64String(c.remote.String()))
+		return carrier.Handover(hashOf(c.local) ^ hashOf(c.remote))
 	}
 	return nil
+}
+
+// hashOf leaves out the zone, which each host names for itself.
+func hashOf(a *net.TCPAddr) uint64 {
+	h := fnv.New64a()
+	_, _ = h.Write(append([]byte{byte(a.Port >> 8), byte(a.Port)}, a.IP.To16()...)) // never fails
+	return h.Sum64()
 }

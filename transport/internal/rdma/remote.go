@@ -100,6 +100,7 @@ func (l *link) borrow(b []byte, access verbs.Access) (*Region, error) {
 		l.borrowed = map[*verbs.MR]struct{}{}
 	}
 	l.borrowed[mr] = struct{}{}
+	l.countPinned(len(b))
 	return &Region{link: l, mr: mr}, nil
 }
 
@@ -118,7 +119,14 @@ func (r *Region) Close() error {
 	if !open {
 		return nil
 	}
+	l.countPinned(-len(r.mr.Bytes()))
 	return r.mr.Close()
+}
+
+// countPinned is called with pinning held, so never after teardown has settled the count.
+func (l *link) countPinned(bytes int) {
+	l.locked.Add(int64(bytes))
+	pinned.Add(int64(bytes))
 }
 
 // CanPull reports whether the connection negotiated any RDMA READs.
