@@ -202,11 +202,11 @@ func TestCloseWakesCallers(t *testing.T) {
 	expectLoss(t, s, 0, 1, pubsub.Expired)
 
 	// Of two calls at once, one is refused and the other waits.
-	refused := make(chan error)
+	refused := make(chan struct{})
 	for range 2 {
 		go func() {
 			if _, err := s.Receive(context.Background()); errors.Is(err, syscall.EINVAL) {
-				refused <- err
+				refused <- struct{}{}
 			} else {
 				errs <- err
 			}
@@ -267,6 +267,25 @@ func TestWriteErrors(t *testing.T) {
 			t.Errorf("Publish on a path that has shrunk: %v", err)
 		}
 	}
+}
+
+func TestConnectionFailure(t *testing.T) {
+	n := new(network)
+	in, out := n.node("s", true), n.node("p", false)
+	s, err := pubsub.NewSubscriber(in, nil, "t")
+	check(t, err)
+	p, err := pubsub.NewPublisher(out, group, nil)
+	check(t, err)
+	say(t, p, "t", "waiting")
+	await(t, "the message", func() bool { return s.Stats().Datagrams > 0 })
+	check(t, errors.Join(in.Close(), out.Close()))
+	await(t, "Publish to fail", func() bool { return errors.Is(p.Publish("t", nil), net.ErrClosed) })
+	expect(t, s, "t", "waiting")
+	if _, err := s.Receive(patient(t)); !errors.Is(err, net.ErrClosed) {
+		t.Errorf("Receive: %v", err)
+	}
+	check(t, s.Close())
+	p.Close() // it may repeat the write's error
 }
 
 func TestBadArguments(t *testing.T) {

@@ -5,7 +5,6 @@ import (
 	"net"
 	"net/netip"
 	"sync/atomic"
-	"syscall"
 
 	"github.com/ringlane/ringlane/pubsub/internal/wire"
 	"github.com/ringlane/ringlane/transport"
@@ -105,8 +104,7 @@ func (e *endpoint) serve(batch int, handle func(*wire.Datagram, peer)) error {
 		}
 	})
 	for {
-		// Some systems report on a read that an earlier write found nobody.
-		if err := read(); err != nil && !errors.Is(err, syscall.ECONNREFUSED) && !errors.Is(err, syscall.ECONNRESET) {
+		if err := read(); err != nil {
 			return err
 		}
 	}

@@ -2,7 +2,6 @@ package pubsub_test
 
 import (
 	"bytes"
-	"context"
 	"errors"
 	"math/rand/v2"
 	"runtime"
@@ -35,7 +34,7 @@ func TestRejects(t *testing.T) {
 	random := rand.NewChaCha8([32]byte{})
 	for size := range 200 {
 		b := make([]byte, size)
-		random.Read(b)
+		_, _ = random.Read(b)
 		send(&want.Foreign, b)
 	}
 	for i := 4; i < len(good); i++ {
@@ -176,8 +175,7 @@ func FuzzSubscriber(f *testing.F) {
 		}
 		end := wire.Header{Kind: wire.Status, Flags: wire.Closing, Publisher: 1, Sequence: 300, Message: 300}
 		inject(t, c, wire.Seal(wire.AppendOldest(end.Append(nil), 300)), group)
-		ctx, cancel := context.WithTimeout(context.Background(), patience)
-		defer cancel()
+		ctx := patient(t)
 		for next := uint64(0); next < 300; {
 			m, err := s.Receive(ctx)
 			if loss, ok := errors.AsType[*pubsub.LossError](err); ok && loss.First == next {

@@ -161,7 +161,7 @@ func TestRestartedPublisher(t *testing.T) {
 
 func TestSilentPublisher(t *testing.T) {
 	n := new(network)
-	s, c := n.subscriber(t, pubsub.SubscriberConfig{Timeout: 100 * time.Millisecond}, "t"), n.node("p", false)
+	s, c := n.subscriber(t, pubsub.SubscriberConfig{Timeout: time.Second}, "t"), n.node("p", false)
 	inject(t, c, forge(1, 0, "before"), group)
 	expect(t, s, "t", "before")
 	expectLoss(t, s, 1, 0, pubsub.Silent)

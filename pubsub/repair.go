@@ -172,7 +172,8 @@ func (r *repairer) repair(nak *wire.Datagram, asker *bucket) {
 			}
 			e.repairFrom = now + repairHoldoff
 			r.stats.Repairs++
-			b := append(r.buffer, r.history.datagram(next)...)
+			b := r.buffer[:e.size]
+			copy(b, r.history.datagram(next))
 			wire.SetFlags(b, wire.Repair)
 			r.answer(wire.Seal(b), asker)
 		}

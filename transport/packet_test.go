@@ -447,7 +447,11 @@ func (r packetRig) multicast() {
 			r.expect(m, data)
 		}
 	}
-	if s := members[0].Stats(); r.network == "ud" && (s.Strays != 1 || s.Received != 3) {
+	r.send(sender, "end", group)
+	for _, m := range members {
+		r.expect(m, "end")
+	}
+	if s := members[0].Stats(); r.network == "ud" && (s.Strays != 1 || s.Looped != 2) {
 		r.Errorf("%+v", s)
 	}
 	r.check(members[0].Close())

@@ -130,10 +130,8 @@ func (r packetRig) strangers() {
 	}
 }
 
+// Loopback has no device, whether or not the host has one.
 func TestPacketUDWithoutDevice(t *testing.T) {
-	if devices, _ := verbs.Devices(); len(devices) > 0 {
-		return // TestLabPacketNoDevice covers such a host
-	}
 	leaktest.Check(t)
 	_, err := transport.ListenPacket("ud", "127.0.0.1:0")
 	packetRig{T: t, network: "ud"}.fails(err, verbs.ErrNoDevice)
@@ -282,6 +280,21 @@ func TestLabPacketFaults(t *testing.T) {
 		_, _, err := c.ReadFrom(b)
 		r.check(err)
 	}
+}
+
+func TestLabPacketUnequalMTUs(t *testing.T) {
+	r := labRig(t)
+	labtest.Peer.Disturb(t, "ip link set eth0 mtu 1500")
+	at := netip.AddrPortFrom(labtest.Peer.IPv4(), 7400)
+	c := r.listen()
+	startPacketEcho(t, at)
+	if limit, err := c.MaxPayload(at); limit != 1024 || err != nil {
+		t.Fatalf("the limit is %d, %v; want the peer's 1024", limit, err)
+	}
+	_, err := c.WriteToAddrPort(make([]byte, 1025), at)
+	r.fails(err, syscall.EMSGSIZE)
+	r.send(c, strings.Repeat("x", 1024), at)
+	r.expect(c, strings.Repeat("x", 1024))
 }
 
 func TestLabPacketUnansweredLookup(t *testing.T) {
