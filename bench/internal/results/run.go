@@ -119,17 +119,15 @@ func (run *Run) find(c Case, link string) *Result {
 }
 
 // headline is the metric that a case is judged by. A paced test's rate is given, and tests of
-// bystanders and of idle connections have none.
+// bystanders have none. Idle connections get no ratio, since kernel memory is not measured.
 func (r *Result) headline() *metric {
 	switch {
 	case r.Pace > 0 && r.values(&p50) != nil:
 		return &p50
 	case r.values(&rate) != nil:
 		return &rate
-	case r.values(&p99) != nil:
-		return &p99
 	}
-	return &memory
+	return &p99
 }
 
 // gains returns, round by round, how many times better r did than another link.
