@@ -33,6 +33,7 @@ import (
 	"os/exec"
 	"strings"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -57,7 +58,8 @@ const (
 	serveEnv   = "RINGLANE_MODEL_SERVE" // the secret: this process is the model
 	traceEnv   = "RINGLANE_MODEL_TRACE"
 
-	listenerFD = 3
+	listenerFD    = 3
+	closePatience = 10 * time.Second
 )
 
 func init() {
@@ -163,6 +165,11 @@ func launch(address, secret string) (*Model, error) {
 // Close ends the model and puts the previous kernel back. It returns the
 // faults that [Model.Faults] has not, and an error if the model crashed.
 func (m *Model) Close() error {
+	// Package transport closes its process-wide channel in the background. If that
+	// outlived the model, the next model's users would be given it.
+	for deadline := time.Now().Add(closePatience); m.Counters().Live.CMChannels > 0 && time.Now().Before(deadline); {
+		time.Sleep(time.Millisecond)
+	}
 	faults := m.Faults()
 	if err := m.client.close(); err != nil {
 		return err

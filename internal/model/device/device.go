@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"math/bits"
 	"net/netip"
+	"os"
 	"slices"
 	"time"
 
@@ -45,8 +46,10 @@ type device struct {
 
 func newDevice(cfg Config) *device {
 	return &device{
-		cfg: cfg, present: true, index: 1, serial: 0x100,
-		qps: map[uint32]*qp{}, keys: map[uint32]*mr{}, groups: map[netip.Addr][]*qp{},
+		cfg: cfg, present: true, serial: 0x100,
+		// Unique, so that what a process has learnt of one model does not pass for true of the next.
+		index: uint32(os.Getpid()) << 8,
+		qps:   map[uint32]*qp{}, keys: map[uint32]*mr{}, groups: map[netip.Addr][]*qp{},
 		bounce:  make([]byte, 128<<10),
 		manager: manager{ports: map[portKey][]*cmID{}},
 	}
