@@ -148,7 +148,6 @@ func TestPacketUDHostFaults(t *testing.T) {
 	leaktest.Check(t)
 	r, m := modelRig(t)
 	c, sink := r.listen(), r.listen()
-	r.send(c, "x", packetAddr(sink))
 
 	// Every step of the set-up that locks memory fails in turn, and leaves nothing.
 	before := m.Counters().Live
@@ -164,6 +163,7 @@ func TestPacketUDHostFaults(t *testing.T) {
 		}
 	}
 
+	r.send(c, "x", packetAddr(sink))
 	errs, count := blockedReads(c)
 	m.Unplug()
 	for range count {
