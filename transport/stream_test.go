@@ -10,11 +10,11 @@ import (
 	"github.com/ringlane/ringlane/transport"
 )
 
-func TestStreamNet(t *testing.T) { st.Run(t, st.Loopback(st.Net)) }
+func TestStreamNet(t *testing.T) { st.Run(t, plainLink) }
 
-func TestStreamTCP(t *testing.T) { st.Run(t, st.Loopback(st.TCP)) }
+func TestStreamTCP(t *testing.T) { st.Run(t, tcpLink) }
 
-func TestStreamSHM(t *testing.T) { runInEveryMode(t, st.Loopback(st.SHM)) }
+func TestStreamSHM(t *testing.T) { runInEveryMode(t, shmLink) }
 
 func runInEveryMode(t *testing.T, l st.Link) {
 	t.Run("adaptive", func(t *testing.T) { st.Run(t, l) })
@@ -24,7 +24,7 @@ func runInEveryMode(t *testing.T, l st.Link) {
 
 func TestStreamModel(t *testing.T) {
 	startModel(t)
-	runInEveryMode(t, st.Loopback(st.RDMA))
+	runInEveryMode(t, modelLink)
 }
 
 // startModel gives the process a device for the length of the test. It must end idle, and

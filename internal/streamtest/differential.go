@@ -123,6 +123,15 @@ func (a *actor) perform(t *testing.T, s step) ([]byte, error) {
 		defer a.useReadDeadline(t, time.Time{})()
 		Eventually(t, "bytes to arrive", func() bool { return a.has(t, s.n) })
 		return nil, nil
+	case opSettleEnd:
+		// Package net needs no such step: over loopback the end arrives within CloseWrite.
+		if c, ok := a.Conn.(*transport.Conn); ok {
+			defer a.useReadDeadline(t, time.Time{})()
+			_, err := c.Peek(s.n + 1)
+			WantEOF(t, err)
+			discard(t, c, 0)
+		}
+		return nil, nil
 	case opExpireRead:
 		a.readDeadline = longAgo
 		return nil, a.SetReadDeadline(longAgo)
@@ -133,6 +142,8 @@ func (a *actor) perform(t *testing.T, s step) ([]byte, error) {
 		return nil, a.SetDeadline(time.Time{})
 	case opNoLinger:
 		return nil, a.SetLinger(0)
+	case opLinger:
+		return nil, a.SetLinger(-1)
 	case opCloseRead:
 		return nil, a.CloseRead()
 	case opCloseWrite:

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"path/filepath"
 	"testing"
 	"time"
 
@@ -124,7 +125,11 @@ func (l Link) listen(address string) (Listener, error) {
 	if l.Name == Net {
 		listen = new(net.ListenConfig).Listen
 	}
-	ln, err := listen(context.Background(), "tcp", address)
+	network := "tcp"
+	if filepath.IsAbs(address) {
+		network = SHM
+	}
+	ln, err := listen(context.Background(), network, address)
 	if err != nil {
 		return nil, err
 	}

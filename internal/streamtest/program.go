@@ -21,11 +21,14 @@ const (
 	opExpireWrite op = "SetWriteDeadline(past)"
 	opRenew       op = "SetDeadline(none)"
 	opNoLinger    op = "SetLinger(0)"
+	opLinger      op = "SetLinger(-1)"
 	opCloseRead   op = "CloseRead"
 	opCloseWrite  op = "CloseWrite"
 	opClose       op = "Close"
 	// opSettle waits until n bytes have arrived, so that the next step does not race with them.
 	opSettle op = "settle"
+	// opSettleEnd waits until the end of the stream has arrived behind n bytes.
+	opSettleEnd op = "settle the end"
 )
 
 // mix lists the ops by how often they are drawn.
@@ -38,7 +41,7 @@ var mix = []op{
 var endings = []op{opNoLinger, opCloseRead, opCloseWrite, opCloseWrite, opClose, opClose}
 
 // window bounds the unread bytes, so that no write waits on any link and all can be peeked.
-const window = 16 << 10
+const window = 16<<10 - 1
 
 type step struct {
 	end int // 0 dialed, 1 accepted
@@ -53,6 +56,7 @@ type endState struct {
 	unread                      int
 	readExpired, writeExpired   bool
 	readShut, writeShut, closed bool
+	noLinger                    bool
 }
 
 type generator struct {
@@ -82,11 +86,22 @@ func newProgram(seed uint64) []step {
 
 func (g *generator) add(end int, o op, n int) { g.steps = append(g.steps, step{end, o, n}) }
 
-func (g *generator) size() int { return 1 + g.random.IntN(window>>g.random.IntN(14)) }
+func (g *generator) size() int { return 1 + g.random.IntN(window>>g.random.IntN(13)) }
 
 func (g *generator) settle(end int) {
 	if e := g.ends[end]; !e.closed && e.unread > 0 {
 		g.add(end, opSettle, e.unread)
+	}
+}
+
+// settleEnd keeps an abrupt Close from overtaking the CloseWrite before it.
+func (g *generator) settleEnd(end int) {
+	switch own, peer := g.ends[end], g.ends[1-end]; {
+	case !own.writeShut || !own.noLinger || own.closed || peer.closed:
+	case peer.readShut: // it gives EOF either way, so there is no telling
+		g.add(end, opLinger, 0)
+	default:
+		g.add(1-end, opSettleEnd, peer.unread)
 	}
 }
 
@@ -103,6 +118,8 @@ func (g *generator) draw(end int, o op) {
 		own.readExpired = true
 	case opExpireWrite:
 		own.writeExpired = true
+	case opNoLinger:
+		own.noLinger = true
 	case opRenew:
 		own.readExpired, own.writeExpired = false, false
 	case opCloseRead, opCloseWrite:
@@ -111,6 +128,7 @@ func (g *generator) draw(end int, o op) {
 	case opClose:
 		g.settle(0)
 		g.settle(1)
+		g.settleEnd(end)
 		own.closed = true
 	}
 	g.add(end, o, 0)

@@ -9,9 +9,9 @@ import (
 	"io"
 	"net"
 	"os"
-	"runtime"
 	"strings"
 	"sync"
+	"time"
 
 	"github.com/ringlane/ringlane/internal/leaktest"
 	"github.com/ringlane/ringlane/internal/proctest"
@@ -68,7 +68,7 @@ func serve(ln net.Listener) (stop func()) {
 				return
 			}
 			if err != nil { // out of descriptors, in the tests of limits
-				runtime.Gosched()
+				time.Sleep(time.Millisecond)
 				continue
 			}
 			finished := make(chan struct{})
