@@ -20,7 +20,9 @@ import (
 type world struct {
 	pick    explore.Pick
 	nodes   [2]*node
-	moves   []move
+	devices []move
+	hosts   []move
+	bursty  bool // devices and hosts take turns, each until it is stuck
 	failure string
 }
 
@@ -61,7 +63,8 @@ func newWorld(pick explore.Pick, s shape) *world {
 		n.cq, n.qp, n.inline, n.sendBytes, n.running = d, d, 2, d.send, true
 		n.flow = flow.New(flow.Config{Window: s.window, Receives: s.receives[i], PeerReceives: s.receives[1-i], Slots: s.slots[i], Start: s.start})
 		w.nodes[i] = n
-		w.moves = append(append(w.moves, n.deviceMoves...), move{
+		w.devices = append(w.devices, n.deviceMoves...)
+		w.hosts = append(w.hosts, move{
 			func() bool { return d.event && !n.stopped },
 			func() { d.event = false; n.notified() },
 		})
@@ -101,15 +104,36 @@ func (w *world) step(moves []move, mayPass bool) bool {
 // interleave lets a device act in the middle of its link's critical section.
 func (w *world) interleave(d *simDevice) {
 	for _, n := range w.nodes {
-		for more := n.device == d; more; {
+		for more := n.device == d && !w.bursty; more; {
 			more = w.step(n.deviceMoves, true)
 		}
 	}
 }
 
+func (w *world) advance() bool {
+	if !w.bursty {
+		var room [16]move
+		return w.step(append(append(room[:0], w.devices...), w.hosts...), false)
+	}
+	// Some callers sit a turn out, so that bytes and credits pile up.
+	var awake []move
+	for _, m := range w.hosts {
+		if w.pick(2) == 0 {
+			awake = append(awake, m)
+		}
+	}
+	moved := false
+	for _, moves := range [][]move{awake, w.devices} {
+		for w.step(moves, false) {
+			moved = true
+		}
+	}
+	return moved || w.step(w.hosts, false)
+}
+
 // run goes on until nothing can move, and returns what went wrong.
 func (w *world) run() string {
-	for steps := 0; w.failure == "" && w.step(w.moves, false); steps++ {
+	for steps := 0; w.failure == "" && w.advance(); steps++ {
 		if steps > 100_000 {
 			w.fail("livelock")
 		}
@@ -142,7 +166,7 @@ func (w *world) call(n *node, d stream.Direction, ready, act func() bool) {
 	)
 	state, sleeper := looking, &n.sleepers[d]
 	n.callers++
-	w.moves = append(w.moves, move{
+	w.hosts = append(w.hosts, move{
 		func() bool { return !n.stopped && state != finished && (state != parked || len(sleeper.wake) > 0) },
 		func() {
 			switch state {
@@ -226,7 +250,7 @@ func (w *world) close(n *node, done func()) {
 	n.Shut(stream.Finished | stream.Closed)
 	n.callers++
 	waiting, finished := false, false
-	w.moves = append(w.moves, move{
+	w.hosts = append(w.hosts, move{
 		func() bool { return !finished && (!waiting || len(n.settled) > 0) },
 		func() {
 			if waiting {
@@ -255,6 +279,7 @@ func simulate(seed uint64) string {
 		}
 		return rng.IntN(n)
 	}, s)
+	w.bursty = rng.IntN(3) == 0
 	sizes := func() func() int {
 		most := 1 + rng.IntN(s.window/2)
 		return func() int { return 1 + rng.IntN(most) }
@@ -287,7 +312,7 @@ func simulate(seed uint64) string {
 }
 
 func TestSimulation(t *testing.T) {
-	seeds := uint64(1500)
+	seeds := uint64(2000)
 	if labtest.Long() {
 		seeds = 100_000
 	}
@@ -325,7 +350,7 @@ func TestEveryRuleIsNeeded(t *testing.T) {
 	const rules = "flow/flow.go"
 	explore.Kill(t, "^TestSimulation",
 		explore.Mutant{Name: "receives kept for credits", File: rules, Old: "f.credits > creditReceives", New: "f.credits > 0"},
-		explore.Mutant{Name: "last receive returns receives", File: rules, Old: "f.credits == 1 && f.owed > 0", New: "f.credits == 1"},
+		explore.Mutant{Name: "credits need a receive", File: rules, Old: " && f.credits > 0:", New: ":"},
 		explore.Mutant{Name: "receives are returned", File: rules, Old: "f.owed >= f.Receives/2", New: "false"},
 		explore.Mutant{Name: "credit for two loans", File: rules, Old: " || unread < half && unread+bytes > half", New: " || unread > half*4"},
 		explore.Mutant{Name: "send slots", File: rules, Old: "< uint64(f.Slots)", New: "<= uint64(f.Slots)"},

@@ -7,10 +7,12 @@
 // the peer's ring, the peer's receives, and our own send slots. Bytes that
 // lack a receive or a slot stay in the send ring and leave together later.
 //
-// Receives are rationed so that credits can always be sent. Data leaves the
-// last two alone, and the very last may only be spent on a message that
-// returns receives, which lets the peer answer. Two more, outside the count,
-// are kept for end markers, so closing never waits for the peer's program.
+// Credits can always be sent, even with both directions full. Data leaves the
+// last two receives alone, so whoever hears first can answer. From then on a
+// grant is always under way or possible: every message returns all the
+// receives that are owed, and one that returns any leaves its recipient with a
+// credit to spend and a receive to return. Two more receives, outside the
+// count, are kept for end markers, so closing never waits for the peer's program.
 package flow
 
 import (
@@ -124,7 +126,7 @@ func (f *Flow) Next(written, consumed uint64) (w Write, ok bool) {
 		f.ended = f.ending
 		w.Imm, w.HasImm = kindEnd<<kindShift|uint32(f.ended)<<endShift|uint32(f.sent)&lengthMask, true
 		w.Signaled = true
-	case f.owesCredit(consumed) && (f.credits > 1 || f.credits == 1 && f.owed > 0):
+	case f.owesCredit(consumed) && f.credits > 0:
 		w.Imm, w.HasImm = f.grant(consumed), true
 	default:
 		return w, false
