@@ -4,7 +4,7 @@ package handover
 
 import "net"
 
-// Of returns the link under a connection, or nil if it has nothing to offer.
+// Of returns the link under a connection, or nil if it has no rings.
 // Package transport sets it.
 var Of = func(net.Conn) Link { return nil }
 

@@ -27,10 +27,10 @@ type puller struct {
 	token uint64
 }
 
-// Handover returns the connection's means of pulling, or nil if it negotiated no RDMA READs.
+// Handover returns the connection's link, which can pull if it negotiated RDMA READs.
 func (c *Conn) Handover(token uint64) handover.Link {
 	if !c.CanPull() {
-		return nil
+		return struct{ handover.Link }{puller{c, token}}
 	}
 	return puller{c, token}
 }

@@ -1,0 +1,286 @@
+package message
+
+import (
+	"errors"
+	"io"
+	"net"
+	"runtime"
+	"sync"
+	"sync/atomic"
+
+	"github.com/cespare/xxhash/v2"
+
+	"github.com/ringlane/ringlane/message/internal/pool"
+)
+
+// lookahead bounds the bytes borrowed at once. They go back to the sender
+// together, so more would make it wait for room.
+const lookahead = 32 << 10
+
+// A receiver is the incoming direction.
+type receiver struct {
+	*session
+	limit int
+	paths pathCounters
+	// lease names the messages now lent, and is 0 if there are none. It is
+	// stored with mu held.
+	lease atomic.Uint64
+
+	mu        sync.Mutex
+	lastLease uint64
+	window    []byte // on loan from the stream
+	taken     int    // bytes of window that have been dealt with
+	shared    pool.Pool
+	slot      int // one more than the slot on loan from shared, or 0
+	heap      heap
+	assembly  assembly
+	err       error // once set, nothing more is received
+	_         [64]byte
+}
+
+// A Message is a received message, read where it lies. It may be copied; once
+// it has been released, all copies give [ErrReleased].
+type Message struct {
+	conn  *Conn
+	lease uint64
+	bytes []byte
+}
+
+// Bytes returns the message's contents, which the caller may also modify.
+func (m Message) Bytes() ([]byte, error) {
+	if m.conn == nil || m.conn.in.lease.Load() != m.lease {
+		return nil, ErrReleased
+	}
+	return m.bytes, nil
+}
+
+// Len returns the message's size, even after its release.
+func (m Message) Len() int { return len(m.bytes) }
+
+// Release gives back the message, and all that came in the same batch.
+func (m Message) Release() error {
+	if _, err := m.Bytes(); err != nil { // without waiting for a Receive that is blocked
+		return err
+	}
+	r := m.conn.in
+	defer runtime.KeepAlive(m.conn)
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.lease.Load() != m.lease {
+		return ErrReleased
+	}
+	r.release()
+	r.discard()
+	return nil
+}
+
+// Receive releases the last message, waits for the next and lends it. After the
+// peer's last message it returns [io.EOF]; if the stream ends within one, the
+// error matches [io.ErrUnexpectedEOF].
+func (c *Conn) Receive() (Message, error) {
+	var one [1]Message
+	_, err := c.ReceiveBatch(one[:])
+	return one[0], err
+}
+
+// ReceiveBatch is like Receive, but also lends what has arrived behind the
+// first message. It returns how many it stored, which is 0 only with an error
+// or an empty slice. They are released together.
+func (c *Conn) ReceiveBatch(messages []Message) (int, error) {
+	r := c.in
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.release()
+	if len(messages) == 0 {
+		return 0, nil
+	}
+	p, err := r.next()
+	if err != nil {
+		return 0, r.opError("read", err)
+	}
+	r.lastLease++
+	r.lease.Store(r.lastLease)
+	for n := 1; ; n++ {
+		messages[n-1] = Message{c, r.lastLease, p}
+		if n == len(messages) {
+			return n, nil
+		}
+		var ok bool
+		if p, ok = r.nextInWindow(); !ok {
+			return n, nil
+		}
+	}
+}
+
+// release takes back the lent messages. Those in the window stay there until
+// it is used up, which saves a store to the shared cursor for each.
+func (r *receiver) release() {
+	if r.lease.Load() == 0 {
+		return
+	}
+	r.lease.Store(0)
+	r.heap.release()
+	if r.slot != 0 {
+		r.shared.Release(r.slot - 1)
+		r.slot = 0
+		r.discard() // the sender may be waiting for the buffer
+	}
+	if r.closed.Load() {
+		r.free()
+	}
+}
+
+// discard consumes what has been dealt with, and ends the loan of the window.
+func (r *receiver) discard() {
+	if r.window != nil {
+		_, _ = r.stream.Discard(r.taken) // peeked bytes can always be consumed, until Close
+		r.window, r.taken = nil, 0
+	}
+}
+
+// peek returns the next n bytes, waiting for them.
+func (r *receiver) peek(n int) ([]byte, error) {
+	if len(r.window)-r.taken < n {
+		r.discard()
+		p, err := r.stream.Peek(n)
+		if more := min(r.stream.Buffered(), lookahead, r.maxLoan); err == nil && more > n {
+			p, err = r.stream.Peek(more)
+		}
+		if err != nil {
+			if err == io.EOF && (len(p) > 0 || r.assembly.begun) {
+				err = io.ErrUnexpectedEOF
+			}
+			return nil, err
+		}
+		r.window = p
+	}
+	return r.window[r.taken:][:n:n], nil
+}
+
+// fail ends receiving.
+func (r *receiver) fail(err error) error {
+	r.err = err
+	return err
+}
+
+// nextInWindow takes the next message if it is intact, and whole in the window.
+// It leaves everything else to next.
+func (r *receiver) nextInWindow() ([]byte, bool) {
+	rest := r.window[r.taken:]
+	if len(rest) < r.header {
+		return nil, false
+	}
+	h := parseHeader(rest[:r.header])
+	if h.kind != kindBytes || h.flags&flagMore != 0 || uint64(h.length) > uint64(min(len(rest)-r.header, r.limit)) {
+		return nil, false
+	}
+	p := rest[r.header:][:h.length:h.length]
+	if !r.intact(p, h.sum) {
+		return nil, false
+	}
+	r.taken += r.header + len(p)
+	return p, true
+}
+
+func (r *receiver) intact(p []byte, sum uint64) bool { return !r.checked() || xxhash.Sum64(p) == sum }
+
+// next waits for a message. An error from the stream leaves it able to go on.
+func (r *receiver) next() ([]byte, error) {
+	if r.closed.Load() {
+		return nil, net.ErrClosed
+	}
+	for r.err == nil {
+		var p []byte
+		var sum uint64
+		var err error
+		if r.assembly.inPiece {
+			p, sum, err = r.finishPiece()
+		} else {
+			p, sum, err = r.readFrame()
+		}
+		switch {
+		case err == errIncomplete:
+		case err != nil:
+			return nil, err
+		case r.intact(p, sum):
+			return p, nil
+		default:
+			r.err = ErrChecksum
+		}
+	}
+	return nil, r.err
+}
+
+// errIncomplete means that a step went well, but did not end a message.
+var errIncomplete = errors.New("incomplete message")
+
+// readFrame deals with one frame, or begins to if it is a piece of a large message.
+func (r *receiver) readFrame() (message []byte, sum uint64, err error) {
+	b, err := r.peek(r.header)
+	if err != nil {
+		return nil, 0, err
+	}
+	h := parseHeader(b)
+	switch {
+	case h.kind != kindBytes:
+		if h.length > maxControlBody {
+			return nil, 0, r.fail(violation("a frame of kind %d with %d bytes", h.kind, h.length))
+		}
+	case r.assembly.begun || h.flags&flagMore != 0 || uint64(h.length) > uint64(min(r.maxLoan-r.header, r.limit)):
+		return nil, 0, r.beginPiece(h, h.length, r.header)
+	}
+	if b, err = r.peek(r.header + int(h.length)); err != nil {
+		return nil, 0, err
+	}
+	body := b[r.header:]
+	switch {
+	case h.kind == kindBytes:
+		r.taken += len(b)
+		return body, h.sum, nil
+	case h.kind == kindShared && r.files != nil && len(body) >= sharedBody && !r.assembly.begun:
+		r.taken += len(b)
+		message, err = r.borrowShared(h, wire.Uint32(body), wire.Uint32(body[4:]))
+		return message, h.sum, err
+	case h.kind == kindRemote && r.remote != nil && len(body) >= remoteBody:
+		r.assembly.region.Key, r.assembly.region.Address = wire.Uint32(body[4:]), wire.Uint64(body[8:])
+		return nil, 0, r.beginPiece(h, wire.Uint32(body), len(b))
+	case h.kind >= kindOptional:
+		r.taken += len(b)
+		return nil, 0, errIncomplete
+	}
+	return nil, 0, r.fail(violation("an unexpected frame of kind %d with %d bytes", h.kind, h.length))
+}
+
+// settleForClose keeps messages that were received from counting as unread,
+// which would reset the peer. It does not wait for a Receive in progress.
+func (r *receiver) settleForClose() {
+	if !r.mu.TryLock() {
+		return
+	}
+	defer r.mu.Unlock()
+	if r.link != nil {
+		r.link.CountAsRead(r.taken)
+	} else {
+		r.discard() // with no ring, a lent message is Go memory that only a Receive overwrites
+	}
+}
+
+func (r *receiver) close() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.free()
+}
+
+// free gives back all the memory of a closed receiver that no message is using.
+func (r *receiver) free() {
+	if r.lease.Load() == 0 {
+		if r.slot != 0 { // it failed its checksum
+			r.shared.Release(r.slot - 1)
+			r.slot = 0
+		}
+		r.window, r.taken, r.assembly = nil, 0, assembly{}
+		r.heap.release()
+		_, _ = r.stream.Discard(0) // ends the loan, and reports the Close
+	}
+	r.shared.Clear()
+}
