@@ -324,6 +324,23 @@ func TestSimulation(t *testing.T) {
 	t.Logf("%d seeds", seeds)
 }
 
+// The reader wants half a window and has less, the writer wants half a window
+// of room and has less, and the bytes that would free it are too few to report.
+func TestSimulationOfTwoLoans(t *testing.T) {
+	w := newWorld(func(n int) int { return n - 1 }, shape{window: 16, receives: [2]int{20, 20}, slots: [2]int{8, 8}})
+	sizes := func(first ...int) func() int {
+		return func() (n int) {
+			n, first = first[0], append(first[1:], 8)
+			return n
+		}
+	}
+	w.write(w.nodes[0], 18, sizes(8, 2), func() {})
+	w.read(w.nodes[1], 18, sizes(3), false, func() {})
+	if failure := w.run(); failure != "" {
+		t.Error(failure)
+	}
+}
+
 // Three bytes are on their way, in separate completions, to a reader that needs them all.
 func TestSimulationOfEveryWakeUp(t *testing.T) {
 	schedules := explore.All(t, func(pick explore.Pick) {
