@@ -107,9 +107,10 @@ func TestDefaultRun(t *testing.T) {
 }
 
 func TestEveryTest(t *testing.T) {
-	const streams = "latency,rate,bulk,http,dial,idle,crowd,beside-tcp,beside-timer"
+	const streams = "latency,rate,bulk,messages,http,dial,idle,crowd,beside-tcp,beside-timer"
 	measure(t, streams, "shm,net-tcp", "-conns 3 -size 1001")
 	measure(t, "rest", "shm", "-conns 1 -size 1MiB")
+	measure(t, "messages", "shm", "-size 1MiB")
 	measure(t, "latency,bulk", "shm,tcp", "-size 1")
 	measure(t, "latency,dial,http", "shm", "-pace 1k -conns 2")
 	measure(t, "dgram-latency,dgram-rate", "udp,net-udp", "")
@@ -164,7 +165,7 @@ func TestMistakesAreExplained(t *testing.T) {
 		"-vs udp":                       "runs none of the chosen tests",
 		"-tests bulk -pace 1k":          "-pace applies to none",
 		"-loss 1%":                      "only to -tests fanout",
-		"-tests fanout -size 8":         "at least 16",
+		"-tests fanout -size 7":         "at least 8",
 		"-json /no/such/directory/file": "cannot write",
 		"-json - -csv -":                "goes there already",
 		"server -size 64":               "does not apply to server",
@@ -224,7 +225,7 @@ func TestLabClientAgainstServer(t *testing.T) {
 	labtest.Need(t)
 	server, address := startServerOn(t, labtest.Peer.Start, labtest.Unprivileged(bench("server", labtest.Peer.IPv4().String())))
 	for _, c := range []struct{ tests, flags, links string }{
-		{"latency,rate,bulk", "", "rdma,tcp,net-tcp"},
+		{"latency,rate,bulk,messages", "", "rdma,tcp,net-tcp"},
 		{"dgram-latency,dgram-rate,fanout", "-conns 2 -loss 5%", "ud,udp,net-udp"},
 	} {
 		run := parse(t, proctest.Run(t, labtest.Unprivileged(bench("client -json - -time 20ms -rounds 1 -tests "+c.tests+" "+c.flags, address))))

@@ -47,6 +47,7 @@ var tests = []test{
 	{name: "latency", about: "round trips: Write, then Read the echo", size: 64, paced: true, driver: driver{latencyClient, streamServer(echo)}},
 	{name: "rate", about: "small one-way Writes", size: 64, driver: driver{floodClient, streamServer(sink)}},
 	{name: "bulk", about: "large one-way Writes", size: 64 << 10, driver: driver{floodClient, streamServer(sink)}},
+	{name: "messages", about: "one-way messages in batches, with the receiver reading every byte", size: 64, driver: driver{messageClient, streamServer(messageSink)}},
 	{name: "http", about: "net/http GET requests, with a caller for each connection", size: 64, conns: []int{1, 32}, paced: true, driver: driver{httpClient, httpServer}},
 	{name: "dial", about: "dial, one round trip, close", size: 64, paced: true, driver: driver{dialClient, streamServer(echo)}},
 	{name: "idle", about: "CPU and memory of idle connections, each used once", size: 64, conns: []int{1000, 10000}, duration: 2 * time.Second, driver: driver{idleClient(0), streamServer(echo)}},
@@ -131,7 +132,7 @@ func (s spec) check() error {
 		return fmt.Errorf("no test %q on link %q; are both ends the same release?", s.Test, s.Link)
 	case s.Size < 1 || s.Size > maxSize:
 		return fmt.Errorf("-size must be from 1 B to %s", units.Size(maxSize))
-	case s.test().datagrams && s.Size < headerSize:
+	case (s.test().datagrams || s.Test == "messages") && s.Size < headerSize:
 		return fmt.Errorf("-size must be at least %d for %s", headerSize, s.Test)
 	case s.Conns < 1 || s.Conns > maxConns:
 		return fmt.Errorf("-conns must be from 1 to %d", maxConns)

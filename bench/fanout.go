@@ -4,7 +4,6 @@ package main
 
 import (
 	"context"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"math/rand/v2"
@@ -13,32 +12,14 @@ import (
 	"sync"
 	"time"
 
-	"github.com/cespare/xxhash/v2"
-
 	"github.com/ringlane/ringlane/pubsub"
 	"github.com/ringlane/ringlane/transport"
 )
 
 // The client publishes, and the server holds the subscribers. On net-udp each message is a bare
-// multicast datagram, which nobody repairs. A message begins with the hash of its rest, or with 0
-// in the timed part.
+// multicast datagram, which nobody repairs.
 
 const topic = "bench"
-
-func seal(message []byte) []byte {
-	binary.LittleEndian.PutUint64(message, xxhash.Sum64(message[8:]))
-	return message
-}
-
-func checkSeal(message []byte, size int) error {
-	if len(message) != size {
-		return fmt.Errorf("a message of %d bytes arrived as %d", size, len(message))
-	}
-	if sum := binary.LittleEndian.Uint64(message); sum != 0 && sum != xxhash.Sum64(message[8:]) {
-		return errCorrupt
-	}
-	return nil
-}
 
 func interfaceWith(addr netip.Addr) (*net.Interface, error) {
 	all, err := net.Interfaces()

@@ -17,9 +17,10 @@ import (
 
 // The ucx link runs UCX's own benchmark, whose two ends inherit the pinning of ours.
 var ucxDrivers = map[string]driver{
-	"latency": {ucxClient("tag_lat"), ucxServer},
-	"rate":    {ucxClient("tag_bw"), ucxServer},
-	"bulk":    {ucxClient("stream_bw"), ucxServer},
+	"latency":  {ucxClient("tag_lat"), ucxServer},
+	"rate":     {ucxClient("tag_bw"), ucxServer},
+	"messages": {ucxClient("tag_bw"), ucxServer},
+	"bulk":     {ucxClient("stream_bw"), ucxServer},
 }
 
 func ucxCommand(ctx context.Context, args ...string) *exec.Cmd {
