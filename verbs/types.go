@@ -26,7 +26,7 @@ type (
 	// WC is a work completion.
 	WC = provider.WC
 	// Status is the outcome of a request, and an error that names its usual cause.
-	Status = provider.Status
+	Status = provider.Status //nolint:errname // success is a status too
 	// GUID identifies a device.
 	GUID = provider.GUID
 	// GID is the address of a port or multicast group.

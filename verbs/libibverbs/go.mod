@@ -9,4 +9,10 @@ require (
 
 require github.com/ebitengine/purego v0.11.3
 
+require (
+	github.com/cespare/xxhash/v2 v2.3.0 // indirect
+	github.com/klauspost/cpuid/v2 v2.4.2 // indirect
+	golang.org/x/net v0.64.0 // indirect
+)
+
 replace github.com/ringlane/ringlane => ../..

@@ -5,7 +5,10 @@ package libibverbs_test
 import (
 	"testing"
 
+	"github.com/ringlane/ringlane/internal/labtest"
 	"github.com/ringlane/ringlane/internal/proctest"
+	"github.com/ringlane/ringlane/internal/streamtest"
+	"github.com/ringlane/ringlane/verbs"
 	"github.com/ringlane/ringlane/verbs/internal/verbstest"
 	"github.com/ringlane/ringlane/verbs/libibverbs"
 )
@@ -13,3 +16,16 @@ import (
 func TestMain(m *testing.M) { proctest.Main(m) }
 
 func TestLabLibibverbs(t *testing.T) { verbstest.Run(t, libibverbs.Name) }
+
+// TestLabStream runs the stream suite with every end on libibverbs: peers inherit the setting.
+func TestLabStream(t *testing.T) {
+	labtest.Need(t)
+	t.Setenv("RINGLANE_PROVIDER", libibverbs.Name)
+	devices, err := verbs.Devices()
+	streamtest.Must(t, err)
+	shared, err := devices[0].OpenShared() // the context that the link will get
+	streamtest.Must(t, err)
+	streamtest.Equal(t, "the provider", shared.Provider(), libibverbs.Name)
+	streamtest.Must(t, shared.Release())
+	streamtest.Run(t, streamtest.Lab())
+}
