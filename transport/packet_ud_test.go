@@ -261,14 +261,16 @@ func TestLabPacketFaults(t *testing.T) {
 		t.Errorf("the new queue pair was not looked up: %+v", c.Stats())
 	}
 
-	// A transmit queue that refuses a packet makes Soft-RoCE fail the queue pair.
-	// The peer is not looked up meanwhile, for that would fail the kernel's own too.
+	// A transmit queue that refuses a packet makes Soft-RoCE fail the queue pair,
+	// except on Linux 6.1. The peer is not looked up meanwhile, for that would fail
+	// the kernel's own queue pair too.
 	group := netip.AddrPortFrom(r.group, 7400)
 	c = r.join(group, transport.PacketConfig{PeerLifetime: time.Hour})
 	r.echoed(c, "before", at)
 	labtest.Self.Disturb(t, "tc qdisc replace dev eth0 root pfifo limit 0")
-	for start := time.Now(); c.Stats().Failed == 0; time.Sleep(10 * time.Millisecond) {
-		if _, err := c.WriteToAddrPort(nil, at); time.Since(start) > 10*time.Second {
+	r.send(c, "refused", at)
+	for start := time.Now(); c.Stats().Failed == 0 && labtest.Kernel() != "6.1"; time.Sleep(10 * time.Millisecond) {
+		if _, err := c.WriteToAddrPort(nil, at); time.Since(start) > packetPatience {
 			t.Fatalf("no send failed: %v", err)
 		}
 	}
