@@ -1,8 +1,8 @@
 package message
 
 import (
+	"bytes"
 	"cmp"
-	"hash/crc32"
 	"io"
 	"net"
 	"slices"
@@ -36,7 +36,7 @@ func versus(b *testing.B, units [3]string, first, second func(n int) error, n in
 }
 
 // digest reads every byte, about as fast as a core can.
-func digest(p []byte) uint32 { return crc32.ChecksumIEEE(p) }
+func digest(p []byte) int { return bytes.Count(p, stamp[:1]) }
 
 // fill writes every byte, as a producer does. It is the same for each message
 // of a size, so that the receiver can check the digest.
@@ -88,8 +88,20 @@ func hashStream(conn net.Conn, size int) (err error) {
 }
 
 // BenchmarkMegabyte streams 1 MiB messages over shm and over package net's
-// loopback TCP. On both, the sender writes and the receiver reads every byte.
+// loopback TCP. On both the receiver reads every byte. The sender either writes
+// every byte anew, or sends a buffer that it has filled before.
 func BenchmarkMegabyte(b *testing.B) {
+	b.Run("rewritten", func(b *testing.B) { benchmarkMegabyte(b, fill) })
+	b.Run("resent", func(b *testing.B) {
+		benchmarkMegabyte(b, func(p []byte) {
+			if p[0] != stamp[0] {
+				fill(p)
+			}
+		})
+	})
+}
+
+func benchmarkMegabyte(b *testing.B, produce func([]byte)) {
 	const size = 1 << 20
 	c, _ := startOpen(b, shm, "hash messages", size)
 	socket, _ := start(b, st.Loopback(st.Net), "hash stream", size)
@@ -97,16 +109,19 @@ func BenchmarkMegabyte(b *testing.B) {
 	versus(b, [3]string{"shm-ns/msg", "tcp-ns/msg", "x-tcp"}, func(n int) error {
 		for range n {
 			d, err := c.Reserve(size)
+			if err != nil {
+				return err
+			}
 			p, _ := d.Bytes()
-			fill(p)
-			if err := cmp.Or(err, d.Send(size)); err != nil {
+			produce(p)
+			if err := d.Send(size); err != nil {
 				return err
 			}
 		}
 		return expect(c, nil)
 	}, func(n int) error {
 		for range n {
-			fill(own)
+			produce(own)
 			if _, err := socket.Write(own); err != nil {
 				return err
 			}
