@@ -43,7 +43,7 @@ func (s *Stream) writeError(stop uint32) error {
 	switch {
 	case end&^Broken == Finished|Closed && !s.writeFailed:
 		return errSwallow
-	case end&Broken != 0 && end&Closed == 0:
+	case end == Broken:
 		return s.Link.Err()
 	case end&Finished == 0 && !s.writeFailed:
 		s.writeFailed = true
