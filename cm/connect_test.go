@@ -160,13 +160,17 @@ func testQPConfig(r *rig) {
 	client := r.attach(id, cm.QPConfig{})
 	r.ok(client.StartConnect(depths{1, 1}.params()))
 	id, _ = r.request(listener)
-	for _, bad := range []cm.QPConfig{{Retries: 8}, {RNRRetries: -2}, {RNRDelay: time.Second}, {ACKTimeout: -1}, {Access: 1 << 9}} {
+	for _, bad := range []cm.QPConfig{{Retries: 8}, {RNRRetries: -2}, {RNRDelay: time.Second}, {ACKTimeout: -1}, {Access: 1 << 9}, {MaxMTU: 6}} {
 		r.fails(id.AttachQP(client.qp, bad), unix.EINVAL, "attach")
 	}
 	server := r.attach(id, cm.QPConfig{
 		Access: verbs.RemoteRead, RNRDelay: 10 * time.Microsecond, RNRRetries: cm.NoRetries, ACKTimeout: 4 * time.Second, Retries: 3,
+		MaxMTU: verbs.MTU256,
 	})
 	r.ok(server.Accept(r.ctx, depths{1, 1}.params()))
+	if mtu := r.attr(server).PathMTU; mtu != verbs.MTU256 {
+		r.Errorf("the path MTU is %v", mtu)
+	}
 
 	type settings struct {
 		access                                        verbs.Access

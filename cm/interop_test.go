@@ -217,7 +217,7 @@ func TestLabMckey(t *testing.T) {
 	to := r.join(e, outbound, cm.SendOnly)
 
 	// The sender exits without waiting for its sends, so only the first of them leave.
-	sender := r.tool("mckey -m %v -b %v -s -C 1000", inbound, r.peer)
+	sender := r.tool("mckey -m %v -b %v -s -C 2000", inbound, r.peer)
 	receiver := r.tool("mckey -m %v -b %v", outbound, r.peer)
 	if got := r.payload(e); len(got) != len(toolMessage) {
 		t.Errorf("received %d bytes", len(got))

@@ -81,8 +81,8 @@ func (id *ID) Join(ctx context.Context, group Addr, mode JoinMode) (*Group, erro
 	return g, nil
 }
 
-// errnoNotSupported is the kernel's internal ENOTSUPP, which has no name in Go.
-const errnoNotSupported = unix.Errno(524)
+// errNotSupported is the kernel's internal ENOTSUPP, which has no name in Go.
+const errNotSupported = unix.Errno(524)
 
 func (g *Group) start() (err error) {
 	id := g.id
@@ -101,7 +101,7 @@ func (g *Group) start() (err error) {
 	}
 	var resp abi.UCMCreateIDResp
 	err = id.command(abi.RDMA_USER_CM_CMD_JOIN_MCAST, abi.Bytes(&req), abi.Bytes(&resp))
-	g.handle, g.byHand = resp.ID, errors.Is(err, errnoNotSupported) && g.addr.ip.Addr().Is6()
+	g.handle, g.byHand = resp.ID, errors.Is(err, errNotSupported) && g.addr.ip.Addr().Is6()
 	if err != nil && !g.byHand {
 		id.channel.unregister(g.uid)
 		return inOrder(err, "an id that listens or has a route cannot join; use one that is only bound")

@@ -30,10 +30,9 @@ type Params struct {
 	// outstanding here, and InitiatorDepth how many this side may have there.
 	// Zero allows none. A value above the device's limit is EINVAL.
 	ResponderResources, InitiatorDepth uint8
-	// QPN is the queue pair of an id that has none attached. A datagram server
-	// may leave it zero to name the one attached to its listener.
+	// QPN and SRQ describe the queue pair of an id that has none attached. A
+	// datagram server may leave QPN zero to name the one attached to its listener.
 	QPN uint32
-	// SRQ tells the peer that the queue pair has a shared receive queue.
 	SRQ bool
 }
 
@@ -67,7 +66,7 @@ func (id *ID) encodeParams(p Params, m message, resources, depth uint8) (abi.UCM
 	}
 	param.PrivateDataLen = uint8(copy(param.PrivateData[:], p.PrivateData))
 	if id.qp != nil {
-		param.QPNum = id.qp.Num()
+		param.QPNum, p.SRQ = id.qp.Num(), id.qp.SRQ() != nil
 	}
 	if p.SRQ {
 		param.SRQ = 1

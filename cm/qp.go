@@ -60,6 +60,9 @@ func (c QPConfig) override(attr *verbs.QPAttr) (err error) {
 	}
 	attr.Access, attr.RetryCount, attr.RNRRetry = c.Access&remoteAccess, c.retries(), c.rnrRetries()
 	if c.MaxMTU != 0 {
+		if c.MaxMTU.Bytes() == 0 {
+			return invalid("MaxMTU takes verbs.MTU256 to MTU4096, not the code %d", uint8(c.MaxMTU))
+		}
 		attr.PathMTU = min(attr.PathMTU, c.MaxMTU)
 	}
 	if c.ACKTimeout != 0 {
