@@ -80,7 +80,7 @@ func (c *context) start(blueFlame bool) error {
 }
 
 func (c *context) Close() error {
-	return errors.Join(c.Context.Close(), c.doorbells.unmap(), c.records.unmap())
+	return errors.Join(c.Context.Close(), c.doorbells.unmap())
 }
 
 type pd struct {

@@ -8,6 +8,7 @@ import (
 	"io"
 	"math/bits"
 	"os"
+	"slices"
 	"sync"
 
 	"github.com/ringlane/ringlane/mmap"
@@ -41,49 +42,62 @@ const (
 )
 
 // A recordPool packs records into shared pages. The kernel pins each page once,
-// however many records it holds, which spares the locked-memory limit.
+// however many records it holds, which spares the locked-memory limit. A page
+// is unmapped with its last record.
 type recordPool struct {
-	mu    sync.Mutex
-	pages []*mmap.Mapping
-	free  []*record
+	mu      sync.Mutex
+	notFull []*recordPage
 }
 
-func (p *recordPool) take() (*record, error) {
+type recordPage struct {
+	mapping *mmap.Mapping
+	free    []*record
+	used    int
+}
+
+func (p *recordPool) take() (*record, *recordPage, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if len(p.free) == 0 {
+	if len(p.notFull) == 0 {
 		m, err := mmap.Anonymous(os.Getpagesize())
 		if err != nil {
-			return nil, err
+			return nil, nil, err
 		}
-		p.pages = append(p.pages, m)
-		for page := m.Bytes(); len(page) > 0; page = page[lineSize:] {
-			p.free = append(p.free, word[record](page))
+		page := &recordPage{mapping: m}
+		for line := range slices.Chunk(m.Bytes(), lineSize) {
+			page.free = append(page.free, word[record](line))
 		}
+		p.notFull = append(p.notFull, page)
 	}
-	r := p.free[len(p.free)-1]
-	p.free = p.free[:len(p.free)-1]
+	page := p.notFull[0]
+	r := page.free[len(page.free)-1]
+	page.free, page.used = page.free[:len(page.free)-1], page.used+1
+	if len(page.free) == 0 {
+		p.notFull = p.notFull[1:]
+	}
 	*r = record{}
-	return r, nil
+	return r, page, nil
 }
 
-func (p *recordPool) release(r *record) {
+func (p *recordPool) release(r *record, page *recordPage) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.free = append(p.free, r)
-}
-
-func (p *recordPool) unmap() (err error) {
-	for _, m := range p.pages {
-		err = errors.Join(err, m.Close())
+	if len(page.free) == 0 {
+		p.notFull = append(p.notFull, page)
 	}
-	return err
+	page.free, page.used = append(page.free, r), page.used-1
+	if page.used > 0 {
+		return nil
+	}
+	p.notFull = slices.DeleteFunc(p.notFull, func(other *recordPage) bool { return other == page })
+	return page.mapping.Close()
 }
 
 // queueMemory is the buffer and doorbell record of a CQ, QP or SRQ.
 type queueMemory struct {
 	mapping *mmap.Mapping
 	record  *record
+	page    *recordPage
 	pool    *recordPool
 }
 
@@ -92,11 +106,11 @@ func (p *recordPool) newQueue(size int) (queueMemory, error) {
 	if err != nil {
 		return queueMemory{}, err
 	}
-	r, err := p.take()
+	r, page, err := p.take()
 	if err != nil {
 		return queueMemory{}, errors.Join(err, m.Close())
 	}
-	return queueMemory{m, r, p}, nil
+	return queueMemory{m, r, page, p}, nil
 }
 
 func (m *queueMemory) bufferAddress() uint64 { return address(&m.mapping.Bytes()[0]) }
@@ -104,8 +118,7 @@ func (m *queueMemory) recordAddress() uint64 { return address(m.record) }
 
 // free must not be called while the card may still use the memory.
 func (m *queueMemory) free() error {
-	m.pool.release(m.record)
-	return m.mapping.Close()
+	return errors.Join(m.pool.release(m.record, m.page), m.mapping.Close())
 }
 
 // freeAfter destroys the kernel's object and, if that worked, frees its memory.

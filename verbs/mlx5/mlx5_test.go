@@ -5,6 +5,8 @@ package mlx5_test
 import (
 	"errors"
 	"io"
+	"math/rand/v2"
+	"os"
 	"runtime"
 	"slices"
 	"strings"
@@ -234,6 +236,37 @@ func TestBlueFlameRegistersAreNeverShared(t *testing.T) {
 	heir, _ := b.newQP(verbs.QPConfig{})
 	if place, whole := ring(heir); place != first+256 || !whole {
 		t.Errorf("the register's next owner rang at %#x, BlueFlame %t; want its second half", place, whole)
+	}
+}
+
+func TestRecordsShareTheirPagesAndGiveThemBack(t *testing.T) {
+	b, random := newBench(t), rand.New(rand.NewPCG(1, 2))
+	areas, perPage := mmap.Areas(), os.Getpagesize()/128
+	open := map[uint64]*verbs.CQ{} // by the address of the record
+	for range 3 {
+		for len(open) < 3*perPage-1 {
+			cq := keep(b.pd.Context().CreateCQ(verbs.CQConfig{Entries: 1}))(t)
+			record := wordAt(b.last.record)
+			if open[b.last.record] != nil || *record != 0 {
+				t.Fatalf("the record at %#x is in use or not zero", b.last.record)
+			}
+			open[b.last.record], *record = cq, 1
+		}
+		if pages := mmap.Areas() - areas - len(open); pages != 2 {
+			t.Errorf("%d more pages of records, want 2", pages)
+		}
+		for record, cq := range open {
+			if random.IntN(4) > 0 {
+				check(t, cq.Close())
+				delete(open, record)
+			}
+		}
+	}
+	for _, cq := range open {
+		check(t, cq.Close())
+	}
+	if left := mmap.Areas() - areas; left != 0 {
+		t.Errorf("%d mappings are left while the device stays open", left)
 	}
 }
 
