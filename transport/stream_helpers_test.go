@@ -54,7 +54,7 @@ func dialOn(t *testing.T, d *transport.Dialer, address, link string) *transport.
 func wantReason(t *testing.T, err error, link string, reason transport.Reason, phrases ...string) {
 	t.Helper()
 	parts := []error{err}
-	if joined, ok := err.(interface{ Unwrap() []error }); ok { //nolint:errorlint // only the outermost form matters
+	if joined, ok := err.(interface{ Unwrap() []error }); ok {
 		parts = joined.Unwrap()
 	}
 	for _, part := range parts {

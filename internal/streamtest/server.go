@@ -117,7 +117,7 @@ func perform(c net.Conn) Script {
 	case Swap:
 		sending := Go(sendPattern)
 		received := digest(c)
-		<-sending
+		_ = <-sending
 		fmt.Fprintln(c, received)
 	}
 	return r.Script
