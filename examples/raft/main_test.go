@@ -3,6 +3,7 @@
 package main
 
 import (
+	"strings"
 	"testing"
 
 	"github.com/ringlane/ringlane/examples/internal/exampletest"
@@ -26,6 +27,12 @@ func TestLabLogOutlivesLeader(t *testing.T) {
 		return g.Start(t, nodeRole.Cmd(g.IPv4().String()+":0").WithEnv("RINGLANE_LINKS=rdma,tcp", exampletest.LabPatience))
 	}
 	check(t, "rdma", start(labtest.Self), start(labtest.Peer), start(labtest.Peer))
+}
+
+func TestPlainForm(t *testing.T) {
+	if output := exampletest.RunPlainForm(t); strings.Count(output, "a survivor holds 50 entries") != 2 {
+		t.Errorf("on package net it printed:\n%s", output)
+	}
 }
 
 func check(t *testing.T, link string, nodes ...*proctest.Proc) {

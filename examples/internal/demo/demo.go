@@ -20,7 +20,7 @@ type Example struct {
 	// Serve listens on the address, calls ready, and serves until ctx ends or
 	// a client tells it to stop.
 	Serve func(ctx context.Context, address string, ready func(net.Addr)) error
-	// Call makes some calls, prints their results, and stops the server.
+	// Call makes some calls, prints their results, and may stop the server.
 	Call func(ctx context.Context, address string) error
 }
 
@@ -70,6 +70,7 @@ func (e Example) both(ctx context.Context) error {
 		if err := e.Call(ctx, a.String()); err != nil {
 			return err
 		}
+		cancel()
 		return <-served
 	}
 }

@@ -24,6 +24,11 @@ func OnHost(t *testing.T, role proctest.Role, want string) {
 		})
 	}
 	t.Run("one process", func(t *testing.T) { checkClient(t, proctest.Run(t, role.Cmd()), "shm", want) })
+	t.Run("plain form", func(t *testing.T) {
+		if got, _ := splitLast(RunPlainForm(t)); got != want {
+			t.Errorf("on package net it printed:\n%s\nwant:\n%s", got, want)
+		}
+	})
 }
 
 // InLab checks the example on rdma, between two guests.

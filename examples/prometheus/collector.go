@@ -1,0 +1,45 @@
+package main
+
+import (
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/ringlane/ringlane/transport"
+)
+
+// collector exports [transport.ProcessStats]. Copy this file into your service.
+type collector struct{}
+
+func describe(name, help string, labels ...string) *prometheus.Desc {
+	return prometheus.NewDesc("ringlane_"+name, help, append([]string{"link"}, labels...), nil)
+}
+
+var (
+	open      = describe("connections_open", "Connections now open.")
+	opened    = describe("connections_total", "Connections dialed or accepted.")
+	read      = describe("read_bytes_total", "Bytes read from streams.")
+	written   = describe("written_bytes_total", "Bytes written to streams.")
+	stalls    = describe("stalls_total", "Writes that found the ring full.")
+	sleeps    = describe("sleeps_total", "Times that a call slept in place of spinning.")
+	locked    = describe("locked_bytes", "Memory now pinned for RDMA devices.")
+	fallbacks = describe("fallbacks_total", "Dials that passed the link over.", "reason")
+)
+
+func (collector) Describe(descriptions chan<- *prometheus.Desc) {
+	for _, d := range []*prometheus.Desc{open, opened, read, written, stalls, sleeps, locked, fallbacks} {
+		descriptions <- d
+	}
+}
+
+func (collector) Collect(metrics chan<- prometheus.Metric) {
+	for link, s := range transport.ProcessStats() {
+		for d, n := range map[*prometheus.Desc]uint64{open: s.Open, locked: s.LockedBytes} {
+			metrics <- prometheus.MustNewConstMetric(d, prometheus.GaugeValue, float64(n), link.String())
+		}
+		for d, n := range map[*prometheus.Desc]uint64{opened: s.Opened, read: s.BytesRead, written: s.BytesWritten, stalls: s.Stalls, sleeps: s.Sleeps} {
+			metrics <- prometheus.MustNewConstMetric(d, prometheus.CounterValue, float64(n), link.String())
+		}
+		for reason, n := range s.Fallbacks {
+			metrics <- prometheus.MustNewConstMetric(fallbacks, prometheus.CounterValue, float64(n), link.String(), string(reason))
+		}
+	}
+}

@@ -1,0 +1,37 @@
+//go:build linux
+
+package main
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/prometheus/client_golang/prometheus/testutil"
+
+	"github.com/ringlane/ringlane/examples/internal/demo"
+	"github.com/ringlane/ringlane/internal/proctest"
+)
+
+var program = proctest.Register("prometheus", demo.Example{Serve: serve, Call: scrape}.Run)
+
+func TestMain(m *testing.M) { proctest.Main(m) }
+
+func TestScrape(t *testing.T) {
+	for links, lines := range map[string][]string{
+		"":    {`connections_open{link="shm"} 2`, `connections_total{link="tcp"} 0`, `locked_bytes{link="rdma"} 0`},
+		"tcp": {`connections_total{link="tcp"} 2`, `fallbacks_total{link="shm",reason="disabled"} 1`, `written_bytes_total{link="shm"} 0`},
+	} {
+		output := proctest.Run(t, program.Cmd().WithEnv("RINGLANE_LINKS="+links))
+		for _, line := range lines {
+			if !strings.Contains(output, "\nringlane_"+line+"\n") {
+				t.Errorf("with links %q, %s is missing from:\n%s", links, line, output)
+			}
+		}
+	}
+}
+
+func TestNamesFollowConventions(t *testing.T) {
+	if problems, err := testutil.CollectAndLint(collector{}); len(problems) > 0 || err != nil {
+		t.Error(problems, err)
+	}
+}
