@@ -90,7 +90,7 @@ func (s *settings) dial(ctx context.Context, d *net.Dialer, address string) (*en
 	d.Control, d.ControlContext = nil, c.attempt
 	c.takeOverBinding(d)
 
-	socket, err := s.dialTCP(attempts, d, address)
+	socket, err := s.dialTCP(traceContext{attempts}, d, address)
 	cancel()
 	c.mu.Lock()
 	defer c.mu.Unlock()
