@@ -149,32 +149,53 @@ func (q *qp) PostSend(wrs []provider.SendWR) (n int, err error) {
 	if room := s.cap.MaxSendWR - int(s.posted-atomic.LoadUint32(s.completed)); len(wrs) > room {
 		wrs, err = wrs[:max(room, 0)], provider.ErrQueueFull
 	}
-	for n = s.appendCommon(wrs); n < len(wrs); n += s.appendCommon(wrs[n:]) {
-		if refusal := s.check(&wrs[n]); refusal != nil {
+	if n = s.appendCommon(wrs); n < len(wrs) {
+		var refusal error
+		if n, refusal = s.appendRest(wrs, n); refusal != nil {
 			err = refusal
-			break
 		}
-		s.append(&wrs[n])
-		n++
 	}
 	if n == 0 {
 		return 0, err
 	}
 
 	// The record says how far the queue is filled, and the doorbell repeats the
-	// first 8 bytes of the last entry, or with BlueFlame all of a lone one.
-	r, last, filled := s.register, s.ring[s.last:], bigEndian(s.block&0xffff)
-	if size := int(last[7]) * segmentSize; size <= r.half && n == 1 && size > segmentSize {
-		size = roundUp(size, blockSize)
-		head := last[:min(size, len(last))]
-		mmap.RingBurst(s.record, filled, r.mem[r.next:], head, s.ring[:size-len(head)])
+	// first 8 bytes of the last entry.
+	if r := s.register; r.half == 0 {
+		mmap.Ring(s.record, s.filled(), word[uint64](r.mem), binary.NativeEndian.Uint64(s.ring[s.last:]))
 	} else {
-		mmap.Ring(s.record, filled, word[uint64](r.mem[r.next:]), binary.NativeEndian.Uint64(last))
-	}
-	if r.half != 0 {
-		r.next = r.half - r.next
+		s.ringBlueFlame(n == 1)
 	}
 	return n, err
+}
+
+// appendRest adds wrs[n:] up to the first invalid request, and returns the index that it reached.
+func (s *sendQueue) appendRest(wrs []provider.SendWR, n int) (int, error) {
+	for n < len(wrs) {
+		if err := s.check(&wrs[n]); err != nil {
+			return n, err
+		}
+		s.append(&wrs[n])
+		n += 1 + s.appendCommon(wrs[n+1:])
+	}
+	return n, nil
+}
+
+func (s *sendQueue) filled() uint32 { return bigEndian(s.block & 0xffff) }
+
+// ringBlueFlame pushes all of a lone entry if it fits, and otherwise rings as usual.
+func (s *sendQueue) ringBlueFlame(lone bool) {
+	r, last := s.register, s.ring[s.last:]
+	half := r.mem[r.next:]
+	r.next = r.half - r.next
+	size := int(last[7]) * segmentSize
+	if !lone || size == segmentSize || size > r.half {
+		mmap.Ring(s.record, s.filled(), word[uint64](half), binary.NativeEndian.Uint64(last))
+		return
+	}
+	size = (size + blockSize - 1) &^ (blockSize - 1)
+	head := last[:min(size, len(last))]
+	mmap.RingBurst(s.record, s.filled(), half, head, s.ring[:size-len(head)])
 }
 
 func (s *sendQueue) check(wr *provider.SendWR) error {
