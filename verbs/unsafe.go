@@ -10,8 +10,12 @@ import "unsafe"
 //
 // The stack moves only at a call, and there is none while the pointer is an integer.
 func borrow[T any](s []T) []T {
-	words := *(*[3]uintptr)(unsafe.Pointer(&s))
-	return *(*[]T)(unsafe.Pointer(&words))
+	// Word by word: copying the header whole stalls on the stores just made.
+	var borrowed []T
+	words := (*[3]uintptr)(unsafe.Pointer(&borrowed))
+	words[1], words[2] = uintptr(len(s)), uintptr(len(s))
+	words[0] = uintptr(unsafe.Pointer(unsafe.SliceData(s)))
+	return borrowed
 }
 
 // addressOf returns the address of b's first byte.
