@@ -19,7 +19,6 @@ import (
 	"net"
 	"testing"
 
-	"github.com/ringlane/ringlane/internal/leaktest"
 	"github.com/ringlane/ringlane/transport"
 )
 
@@ -118,8 +117,7 @@ func Run(t *testing.T, l Link) {
 		}
 		run := func(name string, test func(*testing.T)) {
 			t.Run(name, func(t *testing.T) {
-				// A device's pools of pages go with its last connection, which is the anchor.
-				leaktest.Check(t, splicePipes, "private mappings")
+				CheckLeaks(t)
 				test(t)
 			})
 		}
