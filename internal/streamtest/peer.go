@@ -107,8 +107,8 @@ func request(c net.Conn, r Request) (greeting, error) {
 	return g, err
 }
 
-// SwapBytes sends and receives size bytes at once on a new connection to a peer, and compares the
-// hashes at both ends.
+// SwapBytes sends and receives size bytes at once on a new connection to a peer. It checks each
+// byte that it receives, and the peer's hash of those that it sent.
 func SwapBytes(c Conn, size int) error {
 	if err := Ask(c, Request{Script: Swap, Seed: 1, Size: size}); err != nil {
 		return err
@@ -119,8 +119,8 @@ func SwapBytes(c Conn, size int) error {
 		}
 		return c.CloseWrite()
 	})
-	if got, want := digest(limited(c, size)), patternDigest(1, size); got != want {
-		return fmt.Errorf("received %s, want %s", got, want)
+	if n, err := ReadPattern(c, 1, size); err != nil {
+		return fmt.Errorf("after %d bytes of %d: %w", n, size, err)
 	}
 	if err := <-sending; err != nil {
 		return err
