@@ -154,6 +154,17 @@ func wantFailure(t *testing.T, p *proctest.Proc, message string) {
 	}
 }
 
+func TestHelp(t *testing.T) {
+	for _, args := range []string{"-h", "--help", "help", "client -h"} {
+		help := proctest.Run(t, bench(args))
+		for _, want := range []string{"bench client", "dgram-latency", "net-unix", "-rounds"} {
+			if !strings.Contains(help, want) {
+				t.Errorf("bench %s does not mention %s", args, want)
+			}
+		}
+	}
+}
+
 func TestMistakesAreExplained(t *testing.T) {
 	for args, want := range map[string]string{
 		"-size 64kB":                    "ambiguous",
