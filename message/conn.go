@@ -98,7 +98,7 @@ func open(ctx context.Context, s *session, config Config) (*Conn, error) {
 	}
 	c := &Conn{out: &sender{session: s, limit: peerLimit}, in: &receiver{session: s, limit: limit}}
 	c.cleanup = runtime.AddCleanup(c, func(halves Conn) {
-		go halves.close() //nolint:errcheck // nobody is left to tell
+		go func() { _ = halves.close() }() // it may linger, and nobody is left to tell
 	}, *c)
 	return c, nil
 }

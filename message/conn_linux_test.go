@@ -62,8 +62,9 @@ func testRandomTraffic(t *testing.T, l st.Link) {
 }
 
 func sendAnyhow(c *Conn, messages [][]byte, random *rand.Rand) (err error) {
-	for n := 0; len(messages) > 0 && err == nil; messages = messages[n:] {
-		switch n = 1; random.IntN(5) {
+	for len(messages) > 0 && err == nil {
+		n := 1
+		switch random.IntN(5) {
 		case 0:
 			err = c.Send(messages[0])
 		case 1:
@@ -76,6 +77,7 @@ func sendAnyhow(c *Conn, messages [][]byte, random *rand.Rand) (err error) {
 		default:
 			n, err = 0, build(c, messages[0], 0, func(d Draft, _ int) error { return d.Cancel() })
 		}
+		messages = messages[n:]
 	}
 	return cmp.Or(err, c.CloseWrite())
 }

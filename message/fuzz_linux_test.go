@@ -72,7 +72,8 @@ func FuzzPeer(f *testing.F) {
 		var errs [2]error
 		for i, batch := range [][]Message{make([]Message, 1), make([]Message, 5)} {
 			c, err := play(t, sent, remote)
-			for n := 0; err == nil; {
+			for err == nil {
+				var n int
 				n, err = c.ReceiveBatch(batch)
 				for _, m := range batch[:n] {
 					sizes[i] = append(sizes[i], m.Len())

@@ -20,6 +20,7 @@ import (
 	st "github.com/ringlane/ringlane/internal/streamtest"
 	"github.com/ringlane/ringlane/message/internal/pool"
 	"github.com/ringlane/ringlane/transport"
+	"github.com/ringlane/ringlane/verbs"
 )
 
 // tlsConfigs borrows the certificate of package httptest.
@@ -64,10 +65,6 @@ func TestSenderWaitsForBuffer(t *testing.T) {
 	a, b := pair(t, l, Config{})
 	for i := range pool.Slots {
 		st.Must(t, a.Send(st.Bytes(i, large)))
-	}
-	for range 100 { // their wake-ups make b drain the socket that holds the descriptors
-		receiving := st.Go(func() error { return expect(a, nil) })
-		st.Must(t, cmp.Or(b.Send(nil), receiving.Wait(t)))
 	}
 	m, err := b.Receive()
 	st.Must(t, err)
@@ -115,11 +112,17 @@ func TestIdleBuffersAreDropped(t *testing.T) {
 func TestDroppedConnIsClosed(t *testing.T) {
 	st.CheckLeaks(t)
 	x, y := shm.Pair(t)
-	sending := st.Go(func() error { return scripts["send"](x, large) })
+	sending := st.Go(func() error {
+		dropped, err := Open(t.Context(), x, Config{})
+		if err != nil {
+			return err
+		}
+		return dropped.Send(st.Bytes(large, large))
+	})
 	c, err := Open(t.Context(), y, Config{})
 	st.Must(t, cmp.Or(err, sending.Wait(t)))
 	defer c.Close()
-	st.Must(t, cmp.Or(expect(c, st.Bytes(large, large)), expect(c, nil)))
+	st.Must(t, expect(c, st.Bytes(large, large)))
 	st.Eventually(t, "the end of the stream", func() bool {
 		runtime.GC()
 		return c.SetReadDeadline(soon()) == nil && !os.IsTimeout(receiveError(c))
@@ -276,4 +279,13 @@ func TestShortOfLockedMemory(t *testing.T) {
 	m.SetLockedLimit(rings)
 	pass(t, a, b, large)
 	st.Equal(t, "paths with none", a.Stats().Sent, Paths{Pulled: 1, Copied: 1})
+
+	m.SetLockedLimit(0)
+	sending := st.Go(func() error { return a.Send(st.Bytes(1, large)) })
+	_, err := b.NetConn().(*transport.Conn).Peek(plainHeader + remoteBody)
+	st.Must(t, err)
+	m.SetLockedLimit(rings)
+	st.WantAny(t, receiveError(b), verbs.ErrLockedMemory)
+	m.SetLockedLimit(0)
+	st.Must(t, cmp.Or(expect(b, st.Bytes(1, large)), sending.Wait(t)))
 }

@@ -31,7 +31,7 @@ var server = proctest.Register("server", func(args []string) error {
 		return err
 	}
 	size, _ := strconv.Atoi(args[3])
-	return cmp.Or(scripts[args[2]](conn, size), conn.Close())
+	return scripts[args[2]](conn, size)
 })
 
 var scripts = map[string]func(conn net.Conn, size int) error{
@@ -51,8 +51,7 @@ func opened(script func(c *Conn, size int) error) func(net.Conn, int) error {
 		if err != nil {
 			return err
 		}
-		defer c.Flush() //nolint:errcheck // keeps c, whose connection the caller closes
-		return script(c, size)
+		return cmp.Or(script(c, size), c.Close())
 	}
 }
 
