@@ -28,7 +28,7 @@ func TestLabStreamLossAndOutage(t *testing.T) {
 	netem("")
 	p := l.StartPeer(t)
 	var lossy []st.Conn
-	for range 5 {
+	for range 8 {
 		lossy = append(lossy, l.Dial(t, p.Address))
 	}
 	f := startFlow(t, p)
@@ -40,20 +40,17 @@ func TestLabStreamLossAndOutage(t *testing.T) {
 	st.Must(t, f.conn.Close())
 	st.WantAny(t, f.reading.Wait(t), net.ErrClosed)
 
-	gaps := labtest.Self.Counter(t, "out_of_seq_request")
+	gaps := func() uint64 { return labtest.Self.Counter(t, "out_of_seq_request") }
 	netem("delay 1ms loss 2% reorder 5%")
 	// Soft-RoCE can run out of retries here. That must show as a reset, and must not be the rule.
-	intact := slices.ContainsFunc(lossy, func(c st.Conn) bool {
-		err := st.SwapBytes(c, st.Scale(0, 512<<10, 4<<20))
+	if !slices.ContainsFunc(lossy, func(c st.Conn) bool {
+		before := gaps()
+		err := st.SwapBytes(c, st.Scale(0, 128<<10, 1<<20))
 		t.Logf("the transfer's error: %v", err)
 		st.WantAny(t, err, nil, syscall.ECONNRESET)
-		return err == nil
-	})
-	if !intact {
-		t.Error("no transfer finished")
-	}
-	if labtest.Self.Counter(t, "out_of_seq_request") == gaps {
-		t.Error("no packet was lost or reordered")
+		return err == nil && gaps() > before
+	}) {
+		t.Error("no transfer both missed a packet and finished")
 	}
 	netem("")
 }
