@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"os"
 	"syscall"
 	"testing"
 
@@ -98,7 +99,8 @@ func listenOn(t *testing.T, lc *transport.ListenConfig, network, address string)
 	return st.Keep(t, ln.(*transport.Listener))
 }
 
-var nextSpoiledPort = 20_000
+// nextSpoiledPort starts apart from that of another test process.
+var nextSpoiledPort = 10_000 + os.Getpid()%32*500
 
 // spoiledAddress returns a free address for a test that makes RDMA fail there. The process
 // remembers that, so the port is used once, and is below those that other listeners are given.

@@ -117,8 +117,9 @@ func perform(c net.Conn) Script {
 	case Swap:
 		sending := Go(sendPattern)
 		received := digest(c)
-		_ = <-sending
-		fmt.Fprintln(c, received)
+		if <-sending == nil {
+			fmt.Fprintln(c, received)
+		}
 	}
 	return r.Script
 }
