@@ -36,6 +36,8 @@ func (c *Conn) ReadFrom(r io.Reader) (int64, error) {
 		n, writeErr, readErr := ring.Fill(r)
 		total += int64(n)
 		switch {
+		case writeErr != nil && isExhausted(r): // a peer that has it all may close at once
+			return total, nil
 		case writeErr != nil:
 			return total, c.result("readfrom", writeErr)
 		case readErr == io.EOF: //nolint:errorlint // readers give a bare EOF
@@ -60,6 +62,24 @@ func isPrompt(r io.Reader) bool {
 	}: // an *os.File, also as its own WriteTo disguises it
 		info, err := r.Stat()
 		return err == nil && info.Mode().IsRegular() && info.Size() > 0 // files in /proc are empty, and may wait
+	}
+	return false
+}
+
+// isExhausted reports whether a prompt reader is at its end, without reading it.
+func isExhausted(r io.Reader) bool {
+	switch r := r.(type) {
+	case interface{ Len() int }:
+		return r.Len() == 0
+	case *io.LimitedReader:
+		return r.N <= 0 || isExhausted(r.R)
+	case interface {
+		Stat() (os.FileInfo, error)
+		io.Seeker
+	}:
+		offset, seekErr := r.Seek(0, io.SeekCurrent)
+		info, statErr := r.Stat()
+		return seekErr == nil && statErr == nil && offset == info.Size()
 	}
 	return false
 }
