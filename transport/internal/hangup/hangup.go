@@ -8,6 +8,7 @@ import (
 	"errors"
 	"os"
 	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -38,8 +39,12 @@ func newWatcher() (*watcher, error) {
 	}
 	w := &watcher{fd: fd, file: os.NewFile(uintptr(fd), "hangup"), done: make(chan struct{}), calls: map[uint64]func(){}}
 	raw, err := w.file.SyscallConn()
+	if err == nil {
+		// NewFile keeps quiet if the poller has no room for the descriptor.
+		err = w.file.SetDeadline(time.Time{})
+	}
 	if err != nil {
-		return nil, errors.Join(err, w.file.Close())
+		return nil, errors.Join(fault.New(fault.Limit, "add an epoll set to the poller: %w (raise fs.epoll.max_user_watches)", err), w.file.Close())
 	}
 	go func() {
 		defer close(w.done)
