@@ -247,5 +247,9 @@ func (c *Conn) configure(set func(*net.TCPConn) error) error {
 	case c.socket == nil:
 		return nil
 	}
-	return c.result("set", set(c.socket))
+	err := set(c.socket)
+	if c.link == LinkRDMA && errors.Is(err, net.ErrClosed) { // the socket went with the link
+		return nil
+	}
+	return c.result("set", err)
 }

@@ -51,6 +51,28 @@ func TestHostilePeers(t *testing.T) {
 	hostilePeers(t, netip.MustParseAddr("127.0.0.1"))
 }
 
+// The dialer has chosen RDMA, which fails before the listener knows. The socket
+// is then accepted as a plain one, and must not look like an empty stream.
+func TestLostAnswer(t *testing.T) {
+	leaktest.Check(t)
+	m := model.Start(t)
+	s := newServer(t, netip.MustParseAddr("127.0.0.1"))
+	s.listen(t)
+	o, socket, err := s.offer(t)
+	check(t, err)
+	s.divert(t)
+	m.Cut()
+	must(o.Confirm(t.Context(), socket)).abort()
+	d := <-s.accepted
+	defer d.socket.Close()
+	if d.conn != nil {
+		t.Fatal("delivered on RDMA")
+	}
+	if got, err := io.ReadAll(d.socket); !errors.Is(err, unix.ECONNRESET) {
+		t.Errorf("the server read %q, %v; want a reset", got, err)
+	}
+}
+
 func TestLabHostilePeers(t *testing.T) {
 	labtest.Need(t)
 	hostilePeers(t, labtest.Self.IPv4())
@@ -67,13 +89,13 @@ func hostilePeers(t *testing.T, ip netip.Addr) {
 		{"fresh rings", freshRings},
 		{"listeners that are not ours", impostors},
 		{"late proof", lateProof},
+		{"late proof that is never read", unreadProof},
+		{"listener that closes during the dial", closedMeanwhile},
 		{"offer for another's connection", wrongAnswer},
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			leaktest.Check(t)
-			socket := must(net.ListenTCP("tcp", net.TCPAddrFromAddrPort(netip.AddrPortFrom(ip, 0))))
-			defer socket.Close()
-			c.test(t, &server{socket: socket, address: netip.MustParseAddrPort(socket.Addr().String()), accepted: make(chan delivery, 4)})
+			c.test(t, newServer(t, ip))
 		})
 	}
 }
@@ -84,6 +106,12 @@ type server struct {
 	address  netip.AddrPort
 	listener *Listener
 	accepted chan delivery
+}
+
+func newServer(t *testing.T, ip netip.Addr) *server {
+	socket := must(net.ListenTCP("tcp", net.TCPAddrFromAddrPort(netip.AddrPortFrom(ip, 0))))
+	t.Cleanup(func() { _ = socket.Close() })
+	return &server{socket: socket, address: netip.MustParseAddrPort(socket.Addr().String()), accepted: make(chan delivery, 4)}
 }
 
 type delivery struct {
@@ -302,8 +330,8 @@ func fallBack(o *Offer, socket *net.TCPConn) *tcp.Conn {
 	return tcp.New(socket, &tcp.Late{Prefix: o.Late(), Size: ProofSize})
 }
 
-// The listener writes its proof just after the dialer has stopped waiting.
-func lateProof(t *testing.T, s *server) {
+// giveUp has the listener write its proof just after the dialer has stopped waiting.
+func giveUp(t *testing.T, s *server) (client *tcp.Conn, accepted *net.TCPConn) {
 	s.listen(t)
 	o, socket, err := s.offer(t)
 	check(t, err)
@@ -313,13 +341,38 @@ func lateProof(t *testing.T, s *server) {
 	}
 	o.Withdraw()
 	d := <-s.accepted
-	defer d.socket.Close()
+	t.Cleanup(func() { _ = d.socket.Close() })
 	if d.conn != nil {
 		t.Fatal("delivered on RDMA")
 	}
-	client := fallBack(o, socket)
-	carries(t, d.socket, client, "greeting")
-	carries(t, client, d.socket, "request")
+	return fallBack(o, socket), d.socket
+}
+
+func lateProof(t *testing.T, s *server) {
+	client, accepted := giveUp(t, s)
+	carries(t, accepted, client, "greeting")
+	carries(t, client, accepted, "request")
+}
+
+// The proof is not the application's, so leaving it unread resets nothing.
+func unreadProof(t *testing.T, s *server) {
+	client, accepted := giveUp(t, s)
+	must(client.Write([]byte("request")))
+	check(t, client.Close())
+	if got, err := io.ReadAll(accepted); err != nil || string(got) != "request" {
+		t.Errorf("the server read %q, %v", got, err)
+	}
+}
+
+// That says nothing against the listener which takes the port next.
+func closedMeanwhile(t *testing.T, s *server) {
+	s.listen(t)
+	o, socket, err := s.offer(t)
+	check(t, err)
+	check(t, s.socket.Close())
+	if _, err := o.Confirm(t.Context(), socket); fault.KindOf(err) != fault.Peer {
+		t.Errorf("the dial failed with kind %v: %v", fault.KindOf(err), err)
+	}
 }
 
 // An offer that names someone else's TCP connection cannot learn the secret.

@@ -260,7 +260,9 @@ func (l *link) teardown() {
 		l.mu.Unlock()
 
 		if socket != nil {
-			_ = socket.CloseWrite() // reaches a peer that RDMA no longer does
+			// This reaches a peer that RDMA no longer does. A half-close would
+			// look like a whole, empty stream to a listener still in prove.
+			_ = socket.Close()
 		}
 		_ = l.id.Close()
 		for _, c := range slices.Backward(closers) {

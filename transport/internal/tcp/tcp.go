@@ -11,6 +11,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"syscall"
+	"time"
 
 	"github.com/ringlane/ringlane/transport/internal/fault"
 )
@@ -24,6 +25,7 @@ const minBuffer = 16 << 10
 // A Conn adds loans and counters to a TCP connection.
 type Conn struct {
 	*net.TCPConn
+	mayBeLate     bool // in.late was set at first
 	closed        atomic.Bool
 	read, written atomic.Uint64
 	buffered      atomic.Int64 // len(in.unread), for callers that do not hold in
@@ -52,7 +54,7 @@ type Late struct {
 
 // New takes over c. late may be nil.
 func New(c *net.TCPConn, late *Late) *Conn {
-	conn := &Conn{TCPConn: c}
+	conn := &Conn{TCPConn: c, mayBeLate: late != nil}
 	conn.in.late = late
 	return conn
 }
@@ -288,6 +290,14 @@ func (c *Conn) flush(w io.Writer) (int, error) {
 
 // Close is as for [net.Conn]. Buffered bytes count as unread, and so cause a reset.
 func (c *Conn) Close() error {
+	// A late proof left in the kernel would cause one too, and lose what is
+	// still to be sent. A call that has the lock is reading it already.
+	if c.mayBeLate && c.in.TryLock() {
+		defer c.in.Unlock()
+		if c.in.late != nil && c.CloseRead() == nil && c.SetReadDeadline(time.Time{}) == nil {
+			_ = c.fill(1) // after CloseRead it cannot wait
+		}
+	}
 	if !c.closed.Swap(true) && c.buffered.Load() > 0 {
 		_ = c.SetLinger(0) // at worst the peer sees a clean end
 	}
