@@ -40,7 +40,9 @@ func (r *Reader) refresh() (int, error) {
 	if tail-r.seenTail > r.size-uint64(r.known()) {
 		return 0, ErrCorrupt
 	}
-	r.seenTail = tail
+	if r.seenTail = tail; r.sharedOrigin != nil {
+		r.origin = r.sharedOrigin.Load()
+	}
 	return r.known(), nil
 }
 

@@ -32,7 +32,7 @@ var (
 )
 
 // Memory describes the bytes that a ring lives in. Both sides need the same
-// Size, Start and length of Cursors.
+// Size, Rewinds, Start and length of Cursors.
 type Memory struct {
 	// Cursors holds the writer's cursor at its start and the reader's in its
 	// middle. It is 8-byte aligned, and a multiple of 16 bytes long; use
@@ -46,6 +46,10 @@ type Memory struct {
 	// Mirrored says that the bytes after Size are a second view of the ring,
 	// so that no loan needs a copy.
 	Mirrored bool
+	// Rewinds lets the writer of an empty ring go back to its first byte. Requests
+	// and replies then stay on a page or two, which are cheap to keep in memory
+	// and in cache. It needs 32 bytes of Cursors, and rules out [Writer.Advance].
+	Rewinds bool
 	// Start is the position of the first byte. Unless it is 0 and Cursors is
 	// zeroed, call Reset before either side begins.
 	Start uint64
@@ -72,6 +76,9 @@ func (m Memory) Reset() error {
 	}
 	v.tail.Store(m.Start)
 	v.head.Store(m.Start)
+	if m.Rewinds {
+		v.sharedOrigin.Store(0)
+	}
 	return nil
 }
 
@@ -88,11 +95,17 @@ func checkSize(size int) error {
 // Only the writer stores tail, after the payload, so all bytes before tail are
 // complete. Only the reader stores head, after its last look at them, so all
 // bytes before head may be overwritten.
+//
+// origin is the position that lies at the start of data. Only the writer stores
+// it, and only while head equals tail, so a reader that loads it after tail has
+// the one that holds for all its unread bytes. Any value is safe to use.
 type view struct {
-	tail, head *atomic.Uint64
-	data       []byte
-	size       uint64
-	mirrored   bool
+	tail, head   *atomic.Uint64
+	sharedOrigin *atomic.Uint64 // nil unless the ring rewinds
+	origin       uint64
+	data         []byte
+	size         uint64
+	mirrored     bool
 }
 
 func (m Memory) view() (view, error) {
@@ -105,13 +118,20 @@ func (m Memory) view() (view, error) {
 	if len(m.Cursors) == 0 || len(m.Cursors)%16 != 0 || !aligned(m.Cursors) {
 		return view{}, fmt.Errorf("ring: cursors need 8-byte alignment and a multiple of 16 bytes, got %d (see CursorsSize)", len(m.Cursors))
 	}
-	return view{
+	v := view{
 		tail:     word(m.Cursors),
 		head:     word(m.Cursors[len(m.Cursors)/2:]),
 		data:     m.Data[:min(len(m.Data), 2*m.Size)],
 		size:     uint64(m.Size),
 		mirrored: m.Mirrored,
-	}, nil
+	}
+	if m.Rewinds {
+		if len(m.Cursors) < 32 {
+			return view{}, fmt.Errorf("ring: a ring that rewinds needs 32 bytes of cursors, got %d (see CursorsSize)", len(m.Cursors))
+		}
+		v.sharedOrigin = word(m.Cursors[8:])
+	}
+	return v, nil
 }
 
 // Size returns the ring's capacity.
@@ -130,7 +150,7 @@ func (v *view) Len() int {
 	return int(min(tail-head, v.size))
 }
 
-func (v *view) offset(position uint64) int { return int(position & (v.size - 1)) }
+func (v *view) offset(position uint64) int { return int((position - v.origin) & (v.size - 1)) }
 
 // padding keeps one side's private state off its neighbours' cache lines.
 type padding [64]byte

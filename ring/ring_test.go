@@ -112,6 +112,30 @@ func TestStreamAcrossEveryWrap(t *testing.T) {
 	}
 }
 
+func TestRewinding(t *testing.T) {
+	m := heap(t, 16<<10)
+	m.Rewinds, m.Start = true, math.MaxUint64-5000
+	stream(t, m, 300*m.Size)
+
+	m = heap(t, 16<<10)
+	m.Rewinds = true
+	r, w := open(t, m)
+	got := make([]byte, 100)
+	for i := range 1000 {
+		want := bytes.Repeat([]byte{byte(i) | 1}, len(got))
+		_, _ = w.Write(want)
+		if _, err := r.Read(got); err != nil || !bytes.Equal(got, want) {
+			t.Fatalf("message %d: %v, %v", i, got, err)
+		}
+	}
+	if beyond := m.Data[4096:]; bytes.Count(beyond, []byte{0}) != len(beyond) {
+		t.Error("requests that were each read at once left the first page")
+	}
+	if err := w.Advance(1); !errors.Is(err, ring.ErrRange) {
+		t.Errorf("Advance: %v", err)
+	}
+}
+
 func TestBadCounts(t *testing.T) {
 	r, w := open(t, heap(t, 16))
 	second := func(_ []byte, err error) error { return err }
@@ -143,6 +167,7 @@ func TestBadMemory(t *testing.T) {
 		{},
 		{Cursors: cursors, Data: data, Size: 48},
 		{Cursors: cursors, Data: data, Size: 128},
+		{Cursors: cursors[:16], Data: data, Size: 64, Rewinds: true},
 		{Cursors: cursors[:8], Data: data, Size: 64},
 		{Cursors: cursors[1:17], Data: data, Size: 64},
 	} {

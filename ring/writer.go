@@ -2,8 +2,11 @@ package ring
 
 import "github.com/ringlane/ringlane/internal/cpu"
 
-// writeAhead is how far past its cursor a writer claims cache lines.
-const writeAhead = 256
+const (
+	// writeAhead is how far past its cursor a writer claims cache lines.
+	writeAhead = 256
+	page       = 4096
+)
 
 // A Writer is the producing side of a ring.
 type Writer struct {
@@ -25,6 +28,9 @@ func NewWriter(m Memory) (*Writer, error) {
 
 // Position returns Start plus the number of bytes written.
 func (w *Writer) Position() uint64 { return w.position }
+
+// Published is Position for any goroutine, read from the ring's memory and not checked.
+func (w *Writer) Published() uint64 { return w.tail.Load() }
 
 // Free returns how many bytes can be written. It looks at the reader's cursor
 // only if fewer than want are known to be free.
@@ -62,6 +68,7 @@ func (w *Writer) Write(p []byte) (n int, err error) {
 			p, err = p[:free], ErrFull
 		}
 	}
+	w.rewindFor(len(p))
 	if first := copy(w.data[w.offset(w.position):w.size], p); first < len(p) {
 		copy(w.data, p[first:])
 	}
@@ -80,6 +87,7 @@ func (w *Writer) Reserve(n int) ([]byte, error) {
 		return nil, err
 	}
 	w.reserved = n
+	w.rewindFor(n)
 	at := w.offset(w.position)
 	return w.data[at : at+n : at+n], nil
 }
@@ -102,7 +110,7 @@ func (w *Writer) Commit(n int) error {
 // the ring at the writer's position.
 func (w *Writer) Advance(n int) error {
 	w.reserved = 0
-	if n < 0 {
+	if n < 0 || w.sharedOrigin != nil {
 		return ErrRange
 	}
 	if err := w.need(n); err != nil {
@@ -119,6 +127,16 @@ func (w *Writer) need(n int) error {
 		return ErrFull
 	}
 	return err
+}
+
+// rewindFor goes back to the ring's first byte if that is allowed, the ring is
+// empty, and the next n bytes would enter another page. Asking only then keeps
+// the cost to one cache miss per page.
+func (w *Writer) rewindFor(n int) {
+	if at := w.offset(w.position); at > 0 && (at-1)%page+n >= page && w.sharedOrigin != nil && w.head.Load() == w.position {
+		w.origin, w.seenHead = w.position, w.position
+		w.sharedOrigin.Store(w.origin)
+	}
 }
 
 func (w *Writer) publish(n int) {

@@ -17,33 +17,53 @@ const (
 	// the wake-up of a sleeping peer, without which two sleepers never return
 	// to spinning.
 	window = 200 * time.Microsecond
+	// sharedWindow is the longest while other spinners are being served.
+	sharedWindow = 10 * window
 	// sparse is the mean time between waits above which sleeping costs too
 	// little to be worth avoiding.
 	sparse = time.Millisecond
-	// firstBurst is the number of looks before the first yield, about a
-	// microsecond: a peer that answers at once is met without the scheduler.
-	firstBurst = 48
-	// laterBurst is the number of looks between yields.
-	laterBurst = 16
-	// coreCheck is how long a spin lasts before it offers its core to another
-	// thread, in case that is what the peer is waiting for.
-	coreCheck = 20 * time.Microsecond
-	// switched is the least time that sched_yield takes when another thread ran.
-	switched = 1200 * time.Nanosecond
-	// clockEvery is how many short waits may pass without reading the clock.
-	clockEvery = 64
 	// maxBackoff is the most waits that go by between two tries at spinning.
 	maxBackoff = 255
 	// spinnersPerProc bounds the goroutines that take turns to spin.
 	spinnersPerProc = 64
+
+	// Bursts are counted in looks, of some 40 ns each. They grow while there
+	// is nothing else to run, because each yield wakes an idle thread.
+	shortBurst = 16
+	longBurst  = 256
+	// ranOthers is the least time that a yield takes when something else ran.
+	ranOthers = 1500 * time.Nanosecond
+	// hangBack is the pause of [Waiter.HangBack], in looks.
+	hangBack = 24
+
+	// A waiter whose last trusted waits each ended within prompt begins with a
+	// long burst, and so meets its peer without the scheduler or the clock. It
+	// survives two misses: the detour of one end makes the other end late, and
+	// the two would otherwise keep each other on the slow path.
+	prompt  = 8 * time.Microsecond
+	trusted = 16
+	// clockEvery is how many such waits may pass without reading the clock.
+	clockEvery = 64
+
+	// The kernel does not preempt a spinner for a thread that wakes on its core,
+	// which may be the peer's, for milliseconds. So the core is offered this often.
+	offerWhileWaiting = 20 * time.Microsecond
+	offerWhileServed  = 100 * time.Microsecond
 )
 
-// spinners counts the goroutines that are past their first burst.
+// spinners is what a process's yielding waiters know of each other.
 var spinners struct {
-	_ [128]byte
-	atomic.Int32
-	_ [128]byte
+	_       [128]byte
+	count   atomic.Int32
+	served  atomic.Uint32 // spins that have succeeded
+	offered atomic.Int64  // the clock when a core was last offered
+	// taken says that the last offer was taken up while the process has one
+	// core, so that the peer probably cannot run until the next.
+	taken atomic.Bool
+	_     [128]byte
 }
+
+var oneCore = runtime.NumCPU() == 1
 
 // A Waiter remembers how one direction of a connection has fared. One
 // goroutine at a time uses it.
@@ -52,12 +72,11 @@ type Waiter struct {
 	condition Condition
 	woken     chan struct{} // signalled by the poller
 
-	waits      int           // since stamp
-	stamp      time.Duration // the clock when last read
-	paying     bool          // the last spin succeeded
-	sharesCore bool          // the last spin succeeded by giving up the core
-	backoff    int           // waits to skip after the next failure, halved
-	skip       int           // waits left to skip
+	waits   int           // since stamp
+	stamp   time.Duration // the clock when last read
+	trust   int           // earned by prompt waits
+	backoff int           // waits to skip after the next failure
+	skip    int           // waits left to skip
 }
 
 // Waiter returns a waiter for the condition.
@@ -81,35 +100,42 @@ func (w *Waiter) Wait() bool {
 		return false
 	}
 	// A burst would only delay goroutines that are waiting for their turn.
-	if w.paying && !w.sharesCore && spinners.Load() == 0 && w.burst(firstBurst) {
-		if w.waits >= clockEvery {
-			w.waits, w.stamp = 0, clock()
-			w.backoff /= 2
-			w.policy.turns.share(w.stamp)
-		}
+	if w.trust >= trusted && spinners.count.Load() == 0 && !spinners.taken.Load() && w.meetPromptly() {
 		return true
 	}
 	now := clock()
 	isSparse := now-w.stamp > sparse*time.Duration(w.waits)
 	w.waits, w.stamp = 0, now
 
-	if w.policy.mode == Busy {
-		if w.paying = true; !w.spin(now) {
+	switch {
+	case w.policy.mode == Busy:
+		if !w.spin(now) {
 			w.policy.poller.watch(w)
 		}
-		return true
-	}
-	if isSparse {
-		w.paying = false
+	case isSparse:
 		return false
-	}
-	if w.paying = w.spin(now); w.paying {
+	case w.spin(now):
 		w.backoff /= 2
-	} else {
+	default:
 		w.skip = w.backoff
 		w.backoff = min(2*w.backoff+1, maxBackoff)
+		return false
 	}
-	return w.paying
+	return true
+}
+
+func (w *Waiter) meetPromptly() bool {
+	if !w.burst(longBurst) {
+		w.trust -= trusted
+		return false
+	}
+	w.trust = min(w.trust+1, 3*trusted)
+	if w.waits >= clockEvery {
+		w.waits, w.stamp, w.backoff = 0, clock(), 0
+		w.policy.turns.share(w.stamp)
+		offerCore(w.stamp, offerWhileServed)
+	}
+	return true
 }
 
 func (w *Waiter) burst(looks int) bool {
@@ -122,34 +148,74 @@ func (w *Waiter) burst(looks int) bool {
 	return false
 }
 
+// HangBack pauses for about a microsecond, unless the mode is Sleep.
+func (w *Waiter) HangBack() {
+	if w.policy.mode != Sleep {
+		for range hangBack {
+			cpu.Relax()
+		}
+	}
+}
+
 // spin polls for at most the window, yielding between bursts.
 func (w *Waiter) spin(start time.Duration) bool {
-	defer spinners.Add(-1)
-	if spinners.Add(1) > spinnersPerProc*w.policy.turns.procs.Load() {
+	defer spinners.count.Add(-1)
+	if spinners.count.Add(1) > spinnersPerProc*w.policy.turns.procs.Load() {
 		return false
 	}
-	offerCore := start + coreCheck
-	for now := start; now-start < window; now = clock() {
+	looks, end := shortBurst, start+window
+	for now := start; now < end; {
 		w.policy.turns.share(now)
-		if w.sharesCore || now > offerCore {
-			before := clock()
-			yieldCore()
-			after := clock()
-			ready := w.condition.Ready()
-			w.sharesCore = ready && after-before > switched
-			if ready {
-				// A long absence means that the core went to a stranger, whom
-				// a sleeper would have preempted on waking.
-				return after-start < window
-			}
-			offerCore = after + coreCheck
+		served := spinners.served.Load()
+		ready := w.round(now, served, &looks)
+		// Time in which others were served was not wasted. Were it held against
+		// each of many busy connections, they would all take to sleeping.
+		if now = clock(); spinners.served.Load() != served {
+			end = min(now+window, start+sharedWindow)
 		}
-		runtime.Gosched()
-		if w.condition.Ready() || spinners.Load() == 1 && w.burst(laterBurst) {
-			return true
+		if ready {
+			spinners.served.Add(1)
+			if now-start < prompt && w.trust < trusted {
+				w.trust++
+			}
+			// A long absence means that the core went to a stranger, whom a
+			// sleeper would have preempted on waking.
+			return now < end || w.policy.mode == Busy
 		}
 	}
 	return false
 }
 
-func yieldCore() { _, _ = unix.RawSyscallNoError(unix.SYS_SCHED_YIELD, 0, 0, 0) }
+// round lets other goroutines run, then perhaps other threads, and then looks.
+func (w *Waiter) round(began time.Duration, served uint32, looks *int) bool {
+	runtime.Gosched()
+	if w.condition.Ready() {
+		return true
+	}
+	now, alone := clock(), spinners.count.Load() == 1
+	// When a whole round of spinners has found nothing, their peers are not running.
+	if spinners.served.Load() == served && (!alone || spinners.taken.Load()) {
+		offerCore(now, 0)
+		return w.condition.Ready()
+	}
+	offerCore(now, offerWhileWaiting)
+	if !alone {
+		return false
+	}
+	if *looks = min(2**looks, longBurst); now-began > ranOthers {
+		*looks = shortBurst
+	}
+	return w.burst(*looks)
+}
+
+// offerCore lets another thread run, unless that was done within the period.
+func offerCore(now, period time.Duration) {
+	if period > 0 && int64(now-period) < spinners.offered.Load() {
+		return
+	}
+	spinners.offered.Store(int64(now))
+	_, _ = unix.RawSyscallNoError(unix.SYS_SCHED_YIELD, 0, 0, 0)
+	if oneCore {
+		spinners.taken.Store(clock()-now > ranOthers)
+	}
+}

@@ -15,8 +15,13 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// turnEvery bounds how long spinners keep the network poller from running.
-const turnEvery = 100 * time.Microsecond
+const (
+	// turnEvery bounds how long spinners keep the network poller from running.
+	turnEvery = 100 * time.Microsecond
+	// checkEvery is the time between checks once they keep finding an idle
+	// processor. A check takes about 2 µs, and would show in the tail latency.
+	checkEvery = time.Millisecond
+)
 
 // turns gives the network poller its turn. Go runs yielded goroutines before
 // it polls the network, so while spinners occupy every processor each socket
@@ -31,12 +36,13 @@ type turns struct {
 	procs   atomic.Int32 // GOMAXPROCS at the last turn
 	pause   sync.RWMutex // held for writing during a pause
 
-	keeper  sync.Mutex // guards the rest
-	samples [2]metrics.Sample
-	event   *os.File
-	raw     syscall.RawConn
-	step    func(fd uintptr) bool
-	fired   bool
+	keeper   sync.Mutex // guards the rest
+	samples  [2]metrics.Sample
+	interval time.Duration
+	event    *os.File
+	raw      syscall.RawConn
+	step     func(fd uintptr) bool
+	fired    bool
 }
 
 func newTurns() (*turns, error) {
@@ -74,9 +80,10 @@ func (t *turns) share(now time.Duration) {
 		_ = t.raw.Read(t.step) // fails only once closed, when nobody spins
 		t.pausing.Store(false)
 		t.pause.Unlock()
-		now = clock()
+		now, t.interval = clock(), 0
 	}
-	t.next.Store(int64(now + turnEvery))
+	t.interval = min(max(2*t.interval, turnEvery), checkEvery)
+	t.next.Store(int64(now + t.interval))
 	t.keeper.Unlock()
 }
 

@@ -87,7 +87,7 @@ func open(seg *segment, r role, sock socket, o Options) (*stream.Stream, error) 
 		policy.Close()
 		return nil, err
 	}
-	config := stream.Config{Link: l, Receive: l.receive, Send: l.send, MaxLoan: seg.ring / 2, Chunk: chunk, Policy: policy}
+	config := stream.Config{Link: l, Receive: l.receive, Send: l.send, MaxLoan: seg.ring / 2, Chunk: chunk, Policy: policy, SharedCursors: true}
 	if !strictMemory() {
 		config.TrimSend = func() { _ = mmap.Release(seg.sendRing(r).Data[:seg.ring]) } // at worst the pages stay
 	}

@@ -115,6 +115,7 @@ func (s *segment) sendRing(r role) ring.Memory {
 		Data:     s.bytes[os.Getpagesize()+2*int(r)*s.ring:][:2*s.ring],
 		Size:     s.ring,
 		Mirrored: true,
+		Rewinds:  true,
 	}
 }
 

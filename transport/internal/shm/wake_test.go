@@ -85,11 +85,11 @@ func TestEveryWakeUp(t *testing.T) {
 	type script func(own, peer *link) (d stream.Direction, ready func() bool, steps []func())
 	for name, script := range map[string]script{
 		"two bytes": func(own, peer *link) (stream.Direction, func() bool, []func()) {
-			write := func() { _ = peer.send.Advance(1) }
+			write := func() { must(peer.send.Write([]byte{0})) }
 			return stream.In, func() bool { return must(own.receive.Buffered(2)) == 2 }, []func(){write, peer.Sent, write, peer.Sent}
 		},
 		"room": func(own, peer *link) (stream.Direction, func() bool, []func()) {
-			_ = own.send.Advance(MinRing)
+			must(own.send.Write(make([]byte, MinRing)))
 			read := func() { _ = peer.receive.Discard(MinRing / 4) }
 			return stream.Out, func() bool { return must(own.send.Free(MinRing)) >= MinRing/2 }, []func(){read, peer.Consumed, read, peer.Consumed}
 		},

@@ -30,6 +30,10 @@ func (s *Stream) fill(need int) (int, error) {
 	if err := stopError(s.in.stop.Load()); err != nil {
 		return 0, err
 	}
+	if n, _ := s.Receive.Buffered(0); n >= need {
+		return n, nil
+	}
+	s.hangBack()
 	for n, _ := s.Receive.Buffered(need); n < need; n, _ = s.Receive.Buffered(need) {
 		s.Link.Poll()
 		// The peer's end is loaded before its cursor, which is final by then.
@@ -52,6 +56,20 @@ func (s *Stream) fill(need int) (int, error) {
 		s.block(&s.in, need)
 	}
 	return s.Receive.Buffered(need)
+}
+
+// trickle is the batch of bytes below which a reader is on its writer's heels.
+const trickle = 2 << 10
+
+// hangBack comes before a look at the writer's cursor. Each look takes that
+// cache line from the writer, and stalls its next write. So a reader that is
+// getting small batches, and not answering them, lets the next one grow.
+func (s *Stream) hangBack() {
+	read, written := s.Receive.Position(), s.Send.Published()
+	if s.SharedCursors && written == s.lastLook.written && read-s.lastLook.read < trickle {
+		s.in.waiter.HangBack()
+	}
+	s.lastLook.read, s.lastLook.written = read, written
 }
 
 // Read is as for [net.Conn].

@@ -33,19 +33,21 @@ var errCorrupt = fmt.Errorf("the peer corrupted the shared ring (it is faulty or
 
 // Config is what a link provides to make a stream.
 type Config struct {
-	Link     Link
-	Receive  *ring.Reader
-	Send     *ring.Writer
-	MaxLoan  int          // at most half of either ring
-	Chunk    int          // most bytes per publication, so that copying overlaps the peer's work
-	Policy   *wait.Policy // closed with the stream
-	TrimSend func()       // gives back the memory of the empty send ring; may be nil
+	Link          Link
+	Receive       *ring.Reader
+	Send          *ring.Writer
+	MaxLoan       int          // at most half of either ring
+	Chunk         int          // most bytes per publication, so that copying overlaps the peer's work
+	Policy        *wait.Policy // closed with the stream
+	SharedCursors bool         // the peer's core stores the receive ring's cursor
+	TrimSend      func()       // gives back the memory of the empty send ring; may be nil
 }
 
 // A Stream is one end of a connection. Its methods may be called concurrently.
 type Stream struct {
 	Config
-	in, out side
+	lastLook struct{ read, written uint64 } // guarded by in.mu
+	in, out  side
 
 	// Guarded by out.mu.
 	trimmedAt   uint64 // send position at the last trim
