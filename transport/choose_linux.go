@@ -22,8 +22,8 @@ const requiredPatience = 30 * time.Second
 
 // patience returns how long to wait for one answer on a fast link. It leaves
 // at least half of the dial's time to TCP.
-func (s *settings) patience(ctx context.Context, timeouts time.Duration) time.Duration {
-	patience := min(s.HandshakeTimeout, time.Hour) * timeouts
+func (s *settings) patience(ctx context.Context, timeouts int) time.Duration {
+	patience := min(s.HandshakeTimeout, time.Hour) * time.Duration(timeouts)
 	if !s.allowed[LinkTCP] {
 		return max(patience, requiredPatience)
 	}

@@ -88,7 +88,7 @@ func (e *endpoint) open(network string) *Conn {
 	totals.add(e)
 	c := &Conn{endpoint: e}
 	c.cleanup = runtime.AddCleanup(c, func(e *endpoint) {
-		go e.close() //nolint:errcheck // it may linger, and nobody is left to tell
+		go e.close() // it may linger, and nobody is left to tell
 	}, e)
 	return c
 }
@@ -103,6 +103,14 @@ func (e *endpoint) close() error {
 		}
 	}
 	return err
+}
+
+// ringBytes returns the size of the connection's two rings, each twice its longest loan.
+func (e *endpoint) ringBytes() int {
+	if e.link == LinkTCP {
+		return 0
+	}
+	return 4 * e.carrier.MaxLoanSize()
 }
 
 // reset ends a connection that no user will see.

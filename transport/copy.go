@@ -40,7 +40,7 @@ func (c *Conn) ReadFrom(r io.Reader) (int64, error) {
 			return total, nil
 		case writeErr != nil:
 			return total, c.result("readfrom", writeErr)
-		case readErr == io.EOF: //nolint:errorlint // readers give a bare EOF
+		case readErr == io.EOF:
 			return total, nil
 		case readErr != nil:
 			return total, c.result("readfrom", readErr)
@@ -99,7 +99,7 @@ func (c *Conn) WriteTo(w io.Writer) (int64, error) {
 		n, readErr, writeErr := ring.Drain(w)
 		total += int64(n)
 		switch {
-		case readErr == io.EOF: //nolint:errorlint // the stream gives a bare EOF
+		case readErr == io.EOF:
 			return total, nil
 		case readErr != nil:
 			return total, c.result("writeto", readErr)

@@ -1,6 +1,7 @@
 package transport
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"net"
@@ -9,13 +10,14 @@ import (
 )
 
 const (
-	defaultBacklog = 4096
-	maxBacklog     = 1 << 20
-	portTries      = 8
+	defaultBacklog      = 4096
+	maxBacklog          = 1 << 20
+	defaultBacklogBytes = 1 << 30
+	portTries           = 8
 )
 
 // A ListenConfig holds the options for listening. The zero value works. All
-// fields but Backlog and Options are as in [net.ListenConfig].
+// fields but Backlog, BacklogBytes and Options are as in [net.ListenConfig].
 type ListenConfig struct {
 	Control         func(network, address string, c syscall.RawConn) error
 	KeepAlive       time.Duration
@@ -25,6 +27,11 @@ type ListenConfig struct {
 	// still being set up. Past it, dialers fall back to TCP and the kernel's
 	// own backlog. The default is 4096, and the limit 1,048,576.
 	Backlog int
+
+	// BacklogBytes bounds the same connections by the size of their rings, which
+	// is the most memory that they can hold. The default is 1 GiB, which is
+	// 1,024 shm connections of the default size.
+	BacklogBytes int
 
 	Options
 
@@ -95,7 +102,7 @@ func (lc *ListenConfig) listen(ctx context.Context, network, address string) (*L
 	return l, nil
 }
 
-// Wrap is as the function [Wrap], with Backlog and Options applied. If it
+// Wrap is as the function [Wrap], with Backlog, BacklogBytes and Options applied. If it
 // fails, l remains the caller's.
 func (lc *ListenConfig) Wrap(l *net.TCPListener) (*Listener, error) {
 	wrapped, err := lc.newListener("tcp")
@@ -134,8 +141,8 @@ func (lc *ListenConfig) newListener(network string) (*Listener, error) {
 	switch {
 	case backlog < 0 || backlog > maxBacklog:
 		return nil, invalid("Backlog %d", "use 0 for the default, or up to 1048576", backlog)
-	case backlog == 0:
-		backlog = defaultBacklog
+	case lc.BacklogBytes < 0:
+		return nil, invalid("BacklogBytes %d", "use 0 for the default, or a positive size", lc.BacklogBytes)
 	}
-	return &Listener{settings: s, queue: newAcceptQueue(backlog)}, nil
+	return &Listener{settings: s, queue: newAcceptQueue(cmp.Or(backlog, defaultBacklog), cmp.Or(lc.BacklogBytes, defaultBacklogBytes))}, nil
 }

@@ -28,7 +28,7 @@ type Listener struct {
 }
 
 func failedListener(socket *net.TCPListener, err error) *Listener {
-	l := &Listener{settings: &settings{network: "tcp"}, address: &net.TCPAddr{}, socket: socket, queue: newAcceptQueue(0)}
+	l := &Listener{settings: &settings{network: "tcp"}, address: &net.TCPAddr{}, socket: socket, queue: newAcceptQueue(0, 0)}
 	if socket != nil {
 		l.address = socket.Addr()
 	}

@@ -10,6 +10,7 @@ import (
 // up, until Accept takes them.
 type acceptQueue struct {
 	backlog int
+	budget  int // bytes of rings
 
 	mu       sync.Mutex
 	arrival  sync.Cond // for Accept
@@ -17,6 +18,7 @@ type acceptQueue struct {
 	ready    []*endpoint
 	readyTCP int   // how many of those are on tcp
 	admitted int   // places held by handshakes
+	charged  int   // bytes of rings, of handshakes and of ready connections
 	waiting  int   // blocked Accepts
 	expected int   // TCP connections that handshakes wait for
 	failure  error // of the last TCP accept, for one waiting Accept
@@ -25,27 +27,29 @@ type acceptQueue struct {
 	timer    *time.Timer
 }
 
-func newAcceptQueue(backlog int) *acceptQueue {
-	q := &acceptQueue{backlog: backlog}
+func newAcceptQueue(backlog, budget int) *acceptQueue {
+	q := &acceptQueue{backlog: backlog, budget: budget}
 	q.arrival.L, q.demand.L = &q.mu, &q.mu
 	return q
 }
 
-// admit holds a place for a handshake, which must end with withdraw.
-func (q *acceptQueue) admit() bool {
+// admit holds a place, and the size of its rings, for a handshake, which must end with withdraw.
+func (q *acceptQueue) admit(size int) bool {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if q.closed != nil || len(q.ready)-q.readyTCP+q.admitted >= q.backlog {
+	if q.closed != nil || len(q.ready)-q.readyTCP+q.admitted >= q.backlog || q.charged+size > q.budget {
 		return false
 	}
 	q.admitted++
+	q.charged += size
 	return true
 }
 
-func (q *acceptQueue) withdraw() {
+func (q *acceptQueue) withdraw(size int) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	q.admitted--
+	q.charged -= size
 }
 
 func (q *acceptQueue) push(e *endpoint) {
@@ -53,6 +57,7 @@ func (q *acceptQueue) push(e *endpoint) {
 	open := q.closed == nil
 	if open {
 		q.ready = append(q.ready, e)
+		q.charged += e.ringBytes()
 		if e.link == LinkTCP {
 			q.readyTCP++
 		}
@@ -78,6 +83,7 @@ func (q *acceptQueue) pop() (*endpoint, error) {
 		case len(q.ready) > 0:
 			e := q.ready[0]
 			q.ready[0], q.ready = nil, q.ready[1:]
+			q.charged -= e.ringBytes()
 			if e.link == LinkTCP {
 				q.readyTCP--
 			}

@@ -42,7 +42,9 @@ func (c *choice) offerRDMA(ctx context.Context, t *target) error {
 	}
 	t.offer = &rdma.Offer{Options: options, From: from, To: t.to}
 	t.offer.Patience = func() time.Duration { return c.patience(ctx, 1) }
-	t.offerErr = t.offer.Make(ctx)
+	if t.offerErr = t.offer.Make(ctx); t.offerErr == nil {
+		t.offerErr = t.offer.Mark(t.socket)
+	}
 	return t.offerErr
 }
 
@@ -87,9 +89,9 @@ func (c *choice) withdrawOffers() {
 // rdmaQueue implements [rdma.Queue].
 type rdmaQueue struct{ *Listener }
 
-func (q rdmaQueue) Admit() bool      { return q.queue.admit() }
-func (q rdmaQueue) Withdraw()        { q.queue.withdraw() }
-func (q rdmaQueue) Expect(delta int) { q.queue.expect(delta) }
+func (q rdmaQueue) Admit(size int) bool { return q.queue.admit(size) }
+func (q rdmaQueue) Withdraw(size int)   { q.queue.withdraw(size) }
+func (q rdmaQueue) Expect(delta int)    { q.queue.expect(delta) }
 
 func (q rdmaQueue) Deliver(c *rdma.Conn, socket *net.TCPConn) {
 	if c == nil {

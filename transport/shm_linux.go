@@ -66,15 +66,13 @@ func (s *settings) dialSHM(ctx context.Context, t *target) (*endpoint, error) {
 // shmQueue implements [shm.Queue].
 type shmQueue struct{ *acceptQueue }
 
-func (q shmQueue) Admit() bool { return q.admit() }
+func (q shmQueue) Admit(size int) bool { return q.admit(size) }
+func (q shmQueue) Withdraw(size int)   { q.withdraw(size) }
 
 func (q shmQueue) Deliver(c *shm.Conn, release func()) {
-	defer q.withdraw()
-	if c != nil {
-		e := shmEndpoint(c)
-		e.release = release
-		q.push(e)
-	}
+	e := shmEndpoint(c)
+	e.release = release
+	q.push(e)
 }
 
 func (l *Listener) listenPath(address string) (handled bool, err error) {

@@ -58,6 +58,36 @@ func TestStreamBacklog(t *testing.T) {
 	})
 }
 
+// Large rings fill the backlog's bytes before its places, and Accept frees them.
+func TestStreamBacklogBytes(t *testing.T) {
+	onRingLinks(t, func(t *testing.T, l st.Link) {
+		d := l.Dialer()
+		d.RingSize = transport.MinRingSize
+		lc := transport.ListenConfig{Options: d.Options, BacklogBytes: 3 * 2 * transport.MinRingSize}
+		ln, err := lc.Listen(t.Context(), "tcp", "127.0.0.1:0")
+		st.Must(t, err)
+		defer ln.Close()
+		fill := func(places int) {
+			for places > 0 { // a handshake holds its bytes twice for a moment
+				c, err := d.Dial("tcp", ln.Addr().String())
+				st.Must(t, err)
+				if st.Keep(t, st.Ours(c)); st.LinkOf(c) == l.Name {
+					places--
+				}
+			}
+			c := dialOn(t, d, ln.Addr().String(), st.TCP)
+			wantReason(t, c.Fallback(), l.Name, transport.ReasonLimit, "BacklogBytes")
+		}
+		fill(3)
+		for link := ""; link != l.Name; {
+			c, err := ln.Accept()
+			st.Must(t, err)
+			link = st.LinkOf(st.Keep(t, st.Ours(c)))
+		}
+		fill(1)
+	})
+}
+
 func countDescriptors(t *testing.T, pid int) int {
 	t.Helper()
 	entries, err := os.ReadDir(fmt.Sprintf("/proc/%d/fd", pid))

@@ -120,7 +120,7 @@ func parseRejection(b []byte) (verbs.MTU, error) {
 	}
 	switch verdict(b[6]) {
 	case refusedBacklog:
-		return 0, refused(fault.Limit, "the listener's backlog is full (call Accept sooner, or raise ListenConfig.Backlog)")
+		return 0, refused(fault.Limit, "the listener's backlog is full (call Accept sooner, or raise ListenConfig.Backlog and BacklogBytes)")
 	case refusedLockedMemory:
 		return 0, refused(fault.LockedMemory, "the listener has too little locked memory (raise its ulimit -l, or grant it CAP_IPC_LOCK)")
 	case refusedResources:

@@ -12,6 +12,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"syscall"
 	"testing"
 	"time"
 
@@ -91,7 +92,8 @@ func hostilePeers(t *testing.T, ip netip.Addr) {
 		{"late proof", lateProof},
 		{"late proof that is never read", unreadProof},
 		{"listener that closes during the dial", closedMeanwhile},
-		{"offer for another's connection", wrongAnswer},
+		{"wrong answer", wrongAnswer},
+		{"offer for a plain client's connection", plainVictim},
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			leaktest.Check(t)
@@ -106,6 +108,8 @@ type server struct {
 	address  netip.AddrPort
 	listener *Listener
 	accepted chan delivery
+	// plainClient makes offers name a connection that is not their own.
+	plainClient bool
 }
 
 func newServer(t *testing.T, ip netip.Addr) *server {
@@ -119,8 +123,8 @@ type delivery struct {
 	socket *net.TCPConn
 }
 
-func (s *server) Admit() bool                          { return true }
-func (s *server) Withdraw()                            {}
+func (s *server) Admit(int) bool                       { return true }
+func (s *server) Withdraw(int)                         {}
 func (s *server) Expect(int)                           {}
 func (s *server) Deliver(c *Conn, socket *net.TCPConn) { s.accepted <- delivery{c, socket} }
 
@@ -131,8 +135,13 @@ func (s *server) listen(t *testing.T) {
 
 // offer makes an offer and the TCP connection that it names.
 func (s *server) offer(t *testing.T) (*Offer, *net.TCPConn, error) {
-	socket := must(net.DialTCP("tcp", nil, net.TCPAddrFromAddrPort(s.address)))
-	o := &Offer{From: netip.MustParseAddrPort(socket.LocalAddr().String()), To: s.address, Patience: func() time.Duration { return patience }}
+	o := &Offer{To: s.address, Patience: func() time.Duration { return patience }}
+	var d net.Dialer
+	if !s.plainClient {
+		d.Control = func(_, _ string, socket syscall.RawConn) error { return o.Mark(socket) }
+	}
+	socket := must(d.Dial("tcp", s.address.String())).(*net.TCPConn)
+	o.From = netip.MustParseAddrPort(socket.LocalAddr().String())
 	t.Cleanup(func() { o.Withdraw(); _ = socket.Close() })
 	return o, socket, o.Make(t.Context())
 }
@@ -375,7 +384,19 @@ func closedMeanwhile(t *testing.T, s *server) {
 	}
 }
 
-// An offer that names someone else's TCP connection cannot learn the secret.
+func plainVictim(t *testing.T, s *server) {
+	s.listen(t)
+	s.plainClient = true
+	_, _, err := s.offer(t)
+	check(t, err)
+	accepted := must(s.socket.AcceptTCP())
+	defer accepted.Close()
+	if s.listener.Divert(accepted) {
+		t.Error("a plain client was taken into the handshake")
+	}
+}
+
+// An offer that names another dialer's TCP connection cannot learn the secret.
 func wrongAnswer(t *testing.T, s *server) {
 	s.listen(t)
 	o, _, err := s.offer(t)

@@ -33,9 +33,9 @@ const (
 
 // A Queue takes a listener's new connections.
 type Queue interface {
-	// Admit reserves a place, if there is one; Withdraw gives it back.
-	Admit() bool
-	Withdraw()
+	// Admit reserves a place for rings of that size, if there is one, until Withdraw.
+	Admit(size int) bool
+	Withdraw(size int)
 	// Expect changes the number of TCP connections that Divert is waiting for.
 	Expect(delta int)
 	// Deliver hands over a connection with its socket. If c is nil, the socket
@@ -142,15 +142,18 @@ func (l *Listener) Close() error {
 // event runs on the event channel's goroutine, so it leaves the work to others.
 func (l *Listener) event(e cm.Event) {
 	l.mu.Lock()
-	open, own := l.ctx.Err() == nil, e.ID == l.id
+	open, own, size := l.ctx.Err() == nil, e.ID == l.id, 2*ringSize(l.options.RingSize)
 	switch {
 	case e.Type != cm.EventConnectRequest:
 		if open && own && (e.Type == cm.EventDeviceRemoval || e.Type == cm.EventChannelError) {
 			l.running.Go(l.relisten)
 		}
-	case open && l.handshakes < maxHandshakes && l.queue.Admit():
+	case open && l.handshakes < maxHandshakes && l.queue.Admit(size):
 		l.handshakes++
-		l.running.Go(func() { l.handshake(e.ID, e.Peer) })
+		l.running.Go(func() {
+			defer l.queue.Withdraw(size)
+			l.handshake(e.ID, e.Peer)
+		})
 	default:
 		defer reject(e.ID, refusedBacklog, 0)
 	}
@@ -180,7 +183,6 @@ func reject(id *cm.ID, v verdict, mtu verbs.MTU) {
 // handshake takes one request to its end: a delivery, or nothing.
 func (l *Listener) handshake(id *cm.ID, peer cm.Peer) {
 	defer func() {
-		l.queue.Withdraw()
 		l.mu.Lock()
 		defer l.mu.Unlock()
 		l.handshakes--
@@ -312,7 +314,7 @@ func (l *Listener) revoke(key route, arrival chan *net.TCPConn) {
 	}
 }
 
-// Divert takes over an accepted TCP connection if an offer has named it.
+// Divert takes over an accepted TCP connection if an offer has named and marked it.
 func (l *Listener) Divert(socket *net.TCPConn) bool {
 	from, _ := socket.RemoteAddr().(*net.TCPAddr)
 	to, _ := socket.LocalAddr().(*net.TCPAddr)
@@ -320,11 +322,12 @@ func (l *Listener) Divert(socket *net.TCPConn) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	arrival := l.offers[key]
-	if arrival != nil {
-		delete(l.offers, key)
-		arrival <- socket
+	if arrival == nil || !isMarked(socket, key.from.Addr()) {
+		return false
 	}
-	return arrival != nil
+	delete(l.offers, key)
+	arrival <- socket
+	return true
 }
 
 // prove shows the dialer that one listener has both connections, and reports

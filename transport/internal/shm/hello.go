@@ -103,7 +103,7 @@ func refusal(b []byte) error {
 	case refusedAddress:
 		return refuse(fault.Route, "the listener does not take these addresses as its host's (dial the address that it listens on)")
 	case refusedBacklog:
-		return refuse(fault.Limit, "the listener's backlog is full (call Accept sooner, or raise ListenConfig.Backlog)")
+		return refuse(fault.Limit, "the listener's backlog is full (call Accept sooner, or raise ListenConfig.Backlog and BacklogBytes)")
 	case refusedResources:
 		return refuse(fault.Limit, "the listener is out of descriptors, mappings or memory (raise its ulimit -n or vm.max_map_count)")
 	default:

@@ -29,10 +29,10 @@ const (
 
 // A Queue takes a listener's new connections.
 type Queue interface {
-	// Admit reserves a place, if there is one.
-	Admit() bool
-	// Deliver fills a reserved place, or gives it back if c is nil. The
-	// connection's owner calls release when it is closed.
+	// Admit reserves a place for rings of that size, if there is one, until Withdraw.
+	Admit(size int) bool
+	Withdraw(size int)
+	// Deliver hands over a connection, whose owner calls release when it is closed.
 	Deliver(c *Conn, release func())
 }
 
@@ -203,12 +203,11 @@ func receive(fd int) (message, bool) {
 
 // answer accepts or refuses a client, and takes over its socket and descriptors.
 func (l *Listener) answer(sock socket, m message) {
-	seg, h, v := l.examine(m)
+	file, h, v := l.examine(m)
 	if v == accepted {
-		if v = l.accept(sock, seg, h); v == accepted {
+		if v = l.admit(sock, file, h); v == accepted {
 			return
 		}
-		_ = seg.mapping.Close()
 	}
 	send(sock, v)
 	_ = sock.file.Close()
@@ -220,8 +219,8 @@ func send(sock socket, v verdict) {
 	_ = sock.raw.Control(func(fd uintptr) { _ = unix.Send(int(fd), v.encode(), unix.MSG_NOSIGNAL) })
 }
 
-// examine checks a hello and maps its file.
-func (l *Listener) examine(m message) (*segment, hello, verdict) {
+// examine checks a hello and its file.
+func (l *Listener) examine(m message) (*mmap.File, hello, verdict) {
 	h, v := parseHello(m.bytes)
 	switch {
 	case v != accepted:
@@ -242,15 +241,11 @@ func (l *Listener) examine(m message) (*segment, hello, verdict) {
 	if err != nil {
 		return nil, h, refusedMalformed
 	}
-	defer file.Close()
 	if file.Size() != h.fileSize() {
+		_ = file.Close()
 		return nil, h, refusedMalformed
 	}
-	seg, err := mapSegment(file, h.geometry)
-	if err != nil {
-		return nil, h, refusedResources
-	}
-	return seg, h, accepted
+	return file, h, accepted
 }
 
 // serves reports whether a TCP connection with the hello's addresses could
@@ -269,28 +264,41 @@ func isLocal(ip netip.Addr) bool {
 	return err == nil && r.Local && !ip.IsUnspecified()
 }
 
-// accept claims the segment. Unless it refuses, it takes over that and the socket.
-func (l *Listener) accept(sock socket, seg *segment, h hello) verdict {
-	if !l.queue.Admit() {
+// admit finds room for a connection and accepts it. It closes the file, and
+// takes over the socket unless it refuses.
+func (l *Listener) admit(sock socket, file *mmap.File, h hello) verdict {
+	if !l.queue.Admit(2 * h.ring) {
+		_ = file.Close()
 		return refusedBacklog
 	}
+	seg, err := mapSegment(file, h.geometry)
+	_ = file.Close()
+	if err == nil {
+		if err = l.accept(sock, seg, h); err != nil {
+			_ = seg.mapping.Close()
+		}
+	}
+	if l.queue.Withdraw(2 * h.ring); err != nil {
+		return refusedResources
+	}
+	send(sock, accepted)
+	return accepted
+}
+
+// accept claims the segment. Unless it fails, it takes over that and the socket.
+func (l *Listener) accept(sock socket, seg *segment, h hello) error {
 	port, ok := ports.take()
 	if !ok {
-		l.queue.Deliver(nil, nil)
-		return refusedResources
+		return unix.EADDRNOTAVAIL
 	}
 	release := func() { ports.give(port) }
 	s, err := open(seg, listener, sock, l.options)
 	if err == nil && seg.claim().CompareAndSwap(claimPending, claimAccepted|uint32(port)) {
 		l.queue.Deliver(&Conn{Stream: s, Local: h.to, Remote: netip.AddrPortFrom(h.from, port)}, release)
-		send(sock, accepted)
-		return accepted
+		return nil
 	}
-	release()
-	l.queue.Deliver(nil, nil)
-	if err != nil {
-		return refusedResources
+	if release(); err == nil {
+		_ = s.Close() // the dialer has given up
 	}
-	_ = s.Close() // the dialer has given up
-	return accepted
+	return err
 }

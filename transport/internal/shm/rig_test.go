@@ -57,13 +57,12 @@ type server struct {
 	accepted chan *Conn
 }
 
-func (s *server) Admit() bool { return true }
+func (s *server) Admit(int) bool { return true }
+func (s *server) Withdraw(int)   {}
 
 func (s *server) Deliver(c *Conn, release func()) {
-	if c != nil {
-		release()
-		s.accepted <- c
-	}
+	release()
+	s.accepted <- c
 }
 
 func plainServer(t *testing.T) *server {

@@ -21,7 +21,8 @@ func (s *Stream) Close() error {
 	s.out.mu.Lock()
 	linger := time.Duration(s.linger.Load())
 	s.Link.Poll()
-	if linger == 0 || s.Receive.Len() > int(s.delivered.Load()) {
+	// A reader clears delivered after it consumes, so that is loaded first.
+	if delivered := int(s.delivered.Load()); linger == 0 || s.Receive.Len() > delivered {
 		s.Link.Shut(Closed | Reset)
 	} else {
 		s.Link.Shut(Finished | Closed)

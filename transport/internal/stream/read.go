@@ -165,7 +165,10 @@ func (s *Stream) Drain(w io.Writer) (n int, readErr, writeErr error) {
 		return 0, err, nil
 	}
 	p, _ := s.Receive.Peek(min(have, s.MaxLoan))
+	// Whoever gets the bytes may answer, and have the stream closed, before Write returns.
+	s.CountAsRead(len(p))
 	n, err = w.Write(p)
 	s.consume(n)
+	s.CountAsRead(0)
 	return n, nil, err
 }

@@ -274,7 +274,7 @@ func (c *Conn) flush(w io.Writer) (int, error) {
 	if c.in.late != nil {
 		need = 1
 	}
-	if err := c.fill(need); err != nil && err != io.EOF { //nolint:errorlint // Read gives a bare EOF
+	if err := c.fill(need); err != nil && err != io.EOF {
 		return 0, err
 	}
 	if len(c.in.unread) == 0 {
