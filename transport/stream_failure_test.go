@@ -36,6 +36,12 @@ func (in *injector) fails() bool {
 	return left == 0 || left < 0 && in.persists.Load()
 }
 
+// refuses is fails for a verb. One that destroys fails only once: nothing can be
+// released while the kernel keeps refusing, and Close would wait out its patience.
+func (in *injector) refuses(destroys bool) bool {
+	return (!destroys || !in.persists.Load()) && in.fails()
+}
+
 // failEachCall raises N until a run meets no fault. Runs are given to try, which returns their outcome.
 func failEachCall(t *testing.T, in *injector, link string, try func() string) {
 	t.Helper()
@@ -104,7 +110,7 @@ func liveOneConnection(l st.Link, address string) string {
 	return err.Error()
 }
 
-// failingKernel fails the RDMA calls that set something up. The kernel does not refuse to destroy.
+// failingKernel fails RDMA calls.
 type failingKernel struct {
 	kernel.Kernel
 	*injector
@@ -137,12 +143,10 @@ type failingVerbs struct {
 }
 
 func (v failingVerbs) Command(op uint32, req, resp, driverReq, driverResp []byte) error {
-	switch op {
-	case abi.IB_USER_VERBS_CMD_DEALLOC_PD, abi.IB_USER_VERBS_CMD_DEREG_MR, abi.IB_USER_VERBS_CMD_DESTROY_CQ, abi.IB_USER_VERBS_CMD_DESTROY_QP:
-	default:
-		if v.fails() {
-			return syscall.ENOMEM
-		}
+	destroys := op == abi.IB_USER_VERBS_CMD_DEALLOC_PD || op == abi.IB_USER_VERBS_CMD_DEREG_MR ||
+		op == abi.IB_USER_VERBS_CMD_DESTROY_CQ || op == abi.IB_USER_VERBS_CMD_DESTROY_QP
+	if v.refuses(destroys) {
+		return syscall.ENOMEM
 	}
 	return v.Verbs.Command(op, req, resp, driverReq, driverResp)
 }
@@ -159,7 +163,7 @@ type failingCM struct {
 }
 
 func (c failingCM) Command(op uint32, req, resp []byte) error {
-	if op != abi.RDMA_USER_CM_CMD_DESTROY_ID && c.fails() {
+	if c.refuses(op == abi.RDMA_USER_CM_CMD_DESTROY_ID) {
 		return syscall.ENOMEM
 	}
 	return c.CM.Command(op, req, resp)

@@ -133,7 +133,9 @@ func (w *Waiter) meetPromptly() bool {
 	if w.waits >= clockEvery {
 		w.waits, w.stamp, w.backoff = 0, clock(), 0
 		w.policy.turns.share(w.stamp)
-		offerCore(w.stamp, offerWhileServed)
+		if w.policy.mode != Busy { // which has cores of its own, and wants no system call
+			offerCore(w.stamp, offerWhileServed)
+		}
 	}
 	return true
 }

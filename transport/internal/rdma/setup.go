@@ -266,7 +266,7 @@ func (l *link) teardown() {
 		}
 		_ = l.id.Close()
 		for _, c := range slices.Backward(closers) {
-			_ = c.Close() // nothing depends on it any more
+			insist(c)
 		}
 		if l.device != nil {
 			l.device.leave(l)
@@ -274,6 +274,18 @@ func (l *link) teardown() {
 		eventChannel.Release()
 		pinned.Add(-l.locked.Swap(0))
 	})
+}
+
+// insist closes an object that nothing depends on any more. A driver short of
+// memory can refuse even that, and the object would then hold its pages and its
+// device for good, so it is asked again for about a minute.
+func insist(c io.Closer) {
+	for pause := time.Millisecond; pause < time.Minute; pause *= 2 {
+		if err := c.Close(); err == nil || errors.Is(err, verbs.ErrClosed) {
+			return
+		}
+		time.Sleep(pause)
+	}
 }
 
 // teardownPatience bounds Close's wait for the kernel to destroy the objects.
