@@ -49,8 +49,8 @@ func Listen(network, address string) (net.Listener, error) {
 }
 
 // Wrap adds the faster links to a listener made elsewhere, and takes it over.
-// The result is a [*Listener]. If the environment's settings are invalid, its
-// Accept returns the error.
+// A deadline set on l is cleared. The result is a [*Listener]. If the
+// environment's settings are invalid, its Accept returns the error.
 func Wrap(l *net.TCPListener) net.Listener {
 	wrapped, err := new(ListenConfig).Wrap(l)
 	if err != nil {

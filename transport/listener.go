@@ -39,6 +39,7 @@ func failedListener(socket *net.TCPListener, err error) *Listener {
 // start serves a TCP socket. It fails only if that leaves no link at all.
 func (l *Listener) start(socket *net.TCPListener) error {
 	l.socket, l.address = socket, socket.Addr()
+	_ = socket.SetDeadline(time.Time{}) // the queue keeps the deadline; a closed socket shows in Accept
 	l.addFastLinks()
 	if !l.settings.allowed[LinkTCP] {
 		if len(l.fast) == 0 {

@@ -149,6 +149,7 @@ func TestStreamWrap(t *testing.T) {
 		socket := plainLink.Listen(t).(*net.TCPListener)
 		address := socket.Addr().String()
 		early := plainLink.Dial(t, address)
+		st.Must(t, socket.SetDeadline(time.Unix(1, 0))) // Wrap clears it
 		ln := st.Keep(t, transport.Wrap(socket))
 		st.Works(t, early, tcpLink.Accept(t, ln))
 		st.Works(t, l.Dial(t, address), l.Accept(t, ln))
