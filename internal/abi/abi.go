@@ -1,5 +1,6 @@
 // Package abi holds the structs and constants of the kernel's RDMA interfaces,
 // generated from the uapi headers. The layouts are the same on amd64 and arm64.
+// To use one that is missing, refer to it and run go generate.
 //
 // Constants keep their C names. Struct names lose or shorten their prefix:
 // ib_uverbs_create_qp is CreateQP, rdma_ucm_connect is UCMConnect, and

@@ -21,29 +21,12 @@ type CompEventDesc struct {
 	CQHandle uint64
 }
 
-// CQModerationCaps is struct ib_uverbs_cq_moderation_caps.
-type CQModerationCaps struct {
-	_                     structs.HostLayout
-	MaxCQModerationCount  uint16
-	MaxCQModerationPeriod uint16
-	Reserved              uint32
-}
-
 // CmdHdr is struct ib_uverbs_cmd_hdr.
 type CmdHdr struct {
 	_        structs.HostLayout
 	Command  uint32
 	InWords  uint16
 	OutWords uint16
-}
-
-// ExCmdHdr is struct ib_uverbs_ex_cmd_hdr.
-type ExCmdHdr struct {
-	_                structs.HostLayout
-	Response         uint64
-	ProviderInWords  uint16
-	ProviderOutWords uint16
-	CmdHdrReserved   uint32
 }
 
 // GetContext is struct ib_uverbs_get_context.
@@ -154,6 +137,14 @@ type TmCaps struct {
 	Reserved       uint32
 }
 
+// CQModerationCaps is struct ib_uverbs_cq_moderation_caps.
+type CQModerationCaps struct {
+	_                     structs.HostLayout
+	MaxCQModerationCount  uint16
+	MaxCQModerationPeriod uint16
+	Reserved              uint32
+}
+
 // ExQueryDeviceResp is struct ib_uverbs_ex_query_device_resp.
 type ExQueryDeviceResp struct {
 	_                structs.HostLayout
@@ -246,52 +237,10 @@ type RegMRResp struct {
 	Rkey     uint32
 }
 
-// ReregMR is struct ib_uverbs_rereg_mr.
-type ReregMR struct {
-	_           structs.HostLayout
-	Response    uint64
-	MRHandle    uint32
-	Flags       uint32
-	Start       uint64
-	Length      uint64
-	HcaVA       uint64
-	PDHandle    uint32
-	AccessFlags uint32
-}
-
-// ReregMRResp is struct ib_uverbs_rereg_mr_resp.
-type ReregMRResp struct {
-	_    structs.HostLayout
-	Lkey uint32
-	Rkey uint32
-}
-
 // DeregMR is struct ib_uverbs_dereg_mr.
 type DeregMR struct {
 	_        structs.HostLayout
 	MRHandle uint32
-}
-
-// AllocMW is struct ib_uverbs_alloc_mw.
-type AllocMW struct {
-	_        structs.HostLayout
-	Response uint64
-	PDHandle uint32
-	MWType   uint8
-	Reserved [3]uint8
-}
-
-// AllocMWResp is struct ib_uverbs_alloc_mw_resp.
-type AllocMWResp struct {
-	_        structs.HostLayout
-	MWHandle uint32
-	Rkey     uint32
-}
-
-// DeallocMW is struct ib_uverbs_dealloc_mw.
-type DeallocMW struct {
-	_        structs.HostLayout
-	MWHandle uint32
 }
 
 // CreateCompChannel is struct ib_uverbs_create_comp_channel.
@@ -317,54 +266,11 @@ type CreateCQ struct {
 	Reserved    uint32
 }
 
-// ExCreateCQ is struct ib_uverbs_ex_create_cq.
-type ExCreateCQ struct {
-	_           structs.HostLayout
-	UserHandle  uint64
-	CQE         uint32
-	CompVector  uint32
-	CompChannel int32
-	CompMask    uint32
-	Flags       uint32
-	Reserved    uint32
-}
-
 // CreateCQResp is struct ib_uverbs_create_cq_resp.
 type CreateCQResp struct {
 	_        structs.HostLayout
 	CQHandle uint32
 	CQE      uint32
-}
-
-// ExCreateCQResp is struct ib_uverbs_ex_create_cq_resp.
-type ExCreateCQResp struct {
-	_              structs.HostLayout
-	Base           CreateCQResp
-	CompMask       uint32
-	ResponseLength uint32
-}
-
-// ResizeCQ is struct ib_uverbs_resize_cq.
-type ResizeCQ struct {
-	_        structs.HostLayout
-	Response uint64
-	CQHandle uint32
-	CQE      uint32
-}
-
-// ResizeCQResp is struct ib_uverbs_resize_cq_resp.
-type ResizeCQResp struct {
-	_        structs.HostLayout
-	CQE      uint32
-	Reserved uint32
-}
-
-// PollCQ is struct ib_uverbs_poll_cq.
-type PollCQ struct {
-	_        structs.HostLayout
-	Response uint64
-	CQHandle uint32
-	Ne       uint32
 }
 
 // WC is struct ib_uverbs_wc.
@@ -385,13 +291,6 @@ type WC struct {
 	DLIDPathBits uint8
 	PortNum      uint8
 	Reserved     uint8
-}
-
-// PollCQResp is struct ib_uverbs_poll_cq_resp.
-type PollCQResp struct {
-	_        structs.HostLayout
-	Count    uint32
-	Reserved uint32
 }
 
 // ReqNotifyCQ is struct ib_uverbs_req_notify_cq.
@@ -496,40 +395,6 @@ type CreateQP struct {
 	Reserved      uint8
 }
 
-// ExCreateQP is struct ib_uverbs_ex_create_qp.
-type ExCreateQP struct {
-	_               structs.HostLayout
-	UserHandle      uint64
-	PDHandle        uint32
-	SendCQHandle    uint32
-	RecvCQHandle    uint32
-	SRQHandle       uint32
-	MaxSendWR       uint32
-	MaxRecvWR       uint32
-	MaxSendSGE      uint32
-	MaxRecvSGE      uint32
-	MaxInlineData   uint32
-	SQSigAll        uint8
-	QPType          uint8
-	IsSRQ           uint8
-	Reserved        uint8
-	CompMask        uint32
-	CreateFlags     uint32
-	RwqIndTblHandle uint32
-	SourceQPN       uint32
-}
-
-// OpenQP is struct ib_uverbs_open_qp.
-type OpenQP struct {
-	_          structs.HostLayout
-	Response   uint64
-	UserHandle uint64
-	PDHandle   uint32
-	QPN        uint32
-	QPType     uint8
-	Reserved   [7]uint8
-}
-
 // CreateQPResp is struct ib_uverbs_create_qp_resp.
 type CreateQPResp struct {
 	_             structs.HostLayout
@@ -541,14 +406,6 @@ type CreateQPResp struct {
 	MaxRecvSGE    uint32
 	MaxInlineData uint32
 	Reserved      uint32
-}
-
-// ExCreateQPResp is struct ib_uverbs_ex_create_qp_resp.
-type ExCreateQPResp struct {
-	_              structs.HostLayout
-	Base           CreateQPResp
-	CompMask       uint32
-	ResponseLength uint32
 }
 
 // QPDest is struct ib_uverbs_qp_dest.
@@ -642,21 +499,6 @@ type ModifyQP struct {
 	Reserved         [2]uint8
 }
 
-// ExModifyQP is struct ib_uverbs_ex_modify_qp.
-type ExModifyQP struct {
-	_         structs.HostLayout
-	Base      ModifyQP
-	RateLimit uint32
-	Reserved  uint32
-}
-
-// ExModifyQPResp is struct ib_uverbs_ex_modify_qp_resp.
-type ExModifyQPResp struct {
-	_              structs.HostLayout
-	CompMask       uint32
-	ResponseLength uint32
-}
-
 // DestroyQP is struct ib_uverbs_destroy_qp.
 type DestroyQP struct {
 	_        structs.HostLayout
@@ -669,14 +511,6 @@ type DestroyQP struct {
 type DestroyQPResp struct {
 	_              structs.HostLayout
 	EventsReported uint32
-}
-
-// SGE is struct ib_uverbs_sge.
-type SGE struct {
-	_      structs.HostLayout
-	Addr   uint64
-	Length uint32
-	Lkey   uint32
 }
 
 // SendWRWRRDMA is an unnamed struct.
@@ -745,46 +579,6 @@ type PostSendResp struct {
 	BadWR uint32
 }
 
-// RecvWR is struct ib_uverbs_recv_wr.
-type RecvWR struct {
-	_        structs.HostLayout
-	WRID     uint64
-	NumSGE   uint32
-	Reserved uint32
-}
-
-// PostRecv is struct ib_uverbs_post_recv.
-type PostRecv struct {
-	_        structs.HostLayout
-	Response uint64
-	QPHandle uint32
-	WRCount  uint32
-	SGECount uint32
-	WQESize  uint32
-}
-
-// PostRecvResp is struct ib_uverbs_post_recv_resp.
-type PostRecvResp struct {
-	_     structs.HostLayout
-	BadWR uint32
-}
-
-// PostSRQRecv is struct ib_uverbs_post_srq_recv.
-type PostSRQRecv struct {
-	_         structs.HostLayout
-	Response  uint64
-	SRQHandle uint32
-	WRCount   uint32
-	SGECount  uint32
-	WQESize   uint32
-}
-
-// PostSRQRecvResp is struct ib_uverbs_post_srq_recv_resp.
-type PostSRQRecvResp struct {
-	_     structs.HostLayout
-	BadWR uint32
-}
-
 // CreateAH is struct ib_uverbs_create_ah.
 type CreateAH struct {
 	_          structs.HostLayout
@@ -836,21 +630,6 @@ type CreateSRQ struct {
 	SRQLimit   uint32
 }
 
-// CreateXsrq is struct ib_uverbs_create_xsrq.
-type CreateXsrq struct {
-	_          structs.HostLayout
-	Response   uint64
-	UserHandle uint64
-	SRQType    uint32
-	PDHandle   uint32
-	MaxWR      uint32
-	MaxSGE     uint32
-	SRQLimit   uint32
-	MaxNumTags uint32
-	XrcdHandle uint32
-	CQHandle   uint32
-}
-
 // CreateSRQResp is struct ib_uverbs_create_srq_resp.
 type CreateSRQResp struct {
 	_         structs.HostLayout
@@ -898,40 +677,6 @@ type DestroySRQ struct {
 type DestroySRQResp struct {
 	_              structs.HostLayout
 	EventsReported uint32
-}
-
-// CQModeration is struct ib_uverbs_cq_moderation.
-type CQModeration struct {
-	_        structs.HostLayout
-	CQCount  uint16
-	CQPeriod uint16
-}
-
-// ExModifyCQ is struct ib_uverbs_ex_modify_cq.
-type ExModifyCQ struct {
-	_        structs.HostLayout
-	CQHandle uint32
-	AttrMask uint32
-	Attr     CQModeration
-	Reserved uint32
-}
-
-// QueryPortRespEx is struct ib_uverbs_query_port_resp_ex.
-type QueryPortRespEx struct {
-	_             structs.HostLayout
-	LegacyResp    QueryPortResp
-	PortCapFlags2 uint16
-	Reserved      [6]uint8
-}
-
-// QPCap is struct ib_uverbs_qp_cap.
-type QPCap struct {
-	_             structs.HostLayout
-	MaxSendWR     uint32
-	MaxRecvWR     uint32
-	MaxSendSGE    uint32
-	MaxRecvSGE    uint32
-	MaxInlineData uint32
 }
 
 // GIDEntry is struct ib_uverbs_gid_entry.
@@ -985,27 +730,6 @@ type IoctlHdr struct {
 	Reserved2 uint32
 }
 
-// MADHdrOld is struct ib_user_mad_hdr_old.
-type MADHdrOld struct {
-	_            structs.HostLayout
-	ID           uint32
-	Status       uint32
-	TimeoutMs    uint32
-	Retries      uint32
-	Length       uint32
-	QPN          uint32 // big-endian
-	Qkey         uint32 // big-endian
-	LID          uint16 // big-endian
-	SL           uint8
-	PathBits     uint8
-	GRHPresent   uint8
-	GIDIndex     uint8
-	HopLimit     uint8
-	TrafficClass uint8
-	GID          [16]uint8
-	FlowLabel    uint32 // big-endian
-}
-
 // MADHdr is struct ib_user_mad_hdr.
 type MADHdr struct {
 	_            structs.HostLayout
@@ -1029,25 +753,6 @@ type MADHdr struct {
 	Reserved     [6]uint8
 }
 
-// MAD is struct ib_user_mad.
-type MAD struct {
-	_   structs.HostLayout
-	Hdr MADHdr
-}
-
-// MADRegReq is struct ib_user_mad_reg_req.
-type MADRegReq struct {
-	_                structs.HostLayout
-	ID               uint32
-	MethodMask       [2][2]uint32
-	QPN              uint8
-	MgmtClass        uint8
-	MgmtClassVersion uint8
-	Oui              [3]uint8
-	RmppVersion      uint8
-	_                [1]byte
-}
-
 // MADRegReq2 is struct ib_user_mad_reg_req2.
 type MADRegReq2 struct {
 	_                structs.HostLayout
@@ -1069,30 +774,6 @@ type PathRecData struct {
 	Flags    uint32
 	Reserved uint32
 	PathRec  [16]uint32
-}
-
-// PathRec is struct ib_user_path_rec.
-type PathRec struct {
-	_                      structs.HostLayout
-	DGID                   [16]uint8
-	SGID                   [16]uint8
-	DLID                   uint16 // big-endian
-	SLID                   uint16 // big-endian
-	RawTraffic             uint32
-	FlowLabel              uint32 // big-endian
-	Reversible             uint32
-	MTU                    uint32
-	Pkey                   uint16 // big-endian
-	HopLimit               uint8
-	TrafficClass           uint8
-	NumbPath               uint8
-	SL                     uint8
-	MTUSelector            uint8
-	RateSelector           uint8
-	Rate                   uint8
-	PacketLifeTimeSelector uint8
-	PacketLifeTime         uint8
-	Preference             uint8
 }
 
 // UCMCmdHdr is struct rdma_ucm_cmd_hdr.
@@ -1133,14 +814,6 @@ type UCMDestroyIDResp struct {
 	EventsReported uint32
 }
 
-// UCMBindIP is struct rdma_ucm_bind_ip.
-type UCMBindIP struct {
-	_        structs.HostLayout
-	Response uint64
-	Addr     [28]byte
-	ID       uint32
-}
-
 // UCMBind is struct rdma_ucm_bind.
 type UCMBind struct {
 	_        structs.HostLayout
@@ -1148,15 +821,6 @@ type UCMBind struct {
 	AddrSize uint16
 	Reserved uint16
 	Addr     [128]byte
-}
-
-// UCMResolveIP is struct rdma_ucm_resolve_ip.
-type UCMResolveIP struct {
-	_         structs.HostLayout
-	SrcAddr   [28]byte
-	DstAddr   [28]byte
-	ID        uint32
-	TimeoutMs uint32
 }
 
 // UCMResolveAddr is struct rdma_ucm_resolve_addr.
@@ -1184,20 +848,6 @@ type UCMQuery struct {
 	Response uint64
 	ID       uint32
 	Option   uint32
-}
-
-// UCMQueryRouteResp is struct rdma_ucm_query_route_resp.
-type UCMQueryRouteResp struct {
-	_          structs.HostLayout
-	NodeGUID   uint64
-	IbRoute    [2]PathRec
-	SrcAddr    [28]byte
-	DstAddr    [28]byte
-	NumPaths   uint32
-	PortNum    uint8
-	Reserved   [3]uint8
-	IbdevIndex uint32
-	Reserved1  uint32
 }
 
 // UCMQueryAddrResp is struct rdma_ucm_query_addr_resp.
@@ -1313,15 +963,6 @@ type UCMNotify struct {
 	Event uint32
 }
 
-// UCMJoinIPMcast is struct rdma_ucm_join_ip_mcast.
-type UCMJoinIPMcast struct {
-	_        structs.HostLayout
-	Response uint64
-	UID      uint64
-	Addr     [28]byte
-	ID       uint32
-}
-
 // UCMJoinMcast is struct rdma_ucm_join_mcast.
 type UCMJoinMcast struct {
 	_         structs.HostLayout
@@ -1385,6 +1026,51 @@ type UCMMigrateResp struct {
 	EventsReported uint32
 }
 
+// RXESGE is struct rxe_sge.
+type RXESGE struct {
+	_      structs.HostLayout
+	Addr   uint64
+	Length uint32
+	Lkey   uint32
+}
+
+// RXEMapInfo is struct mminfo.
+type RXEMapInfo struct {
+	_      structs.HostLayout
+	Offset uint64
+	Size   uint32
+	Pad    uint32
+}
+
+// RXEDMAInfo is struct rxe_dma_info.
+type RXEDMAInfo struct {
+	_         structs.HostLayout
+	Length    uint32
+	Resid     uint32
+	CurSGE    uint32
+	NumSGE    uint32
+	SGEOffset uint32
+	Reserved  uint32
+}
+
+// RXESendWRWRRDMA is an unnamed struct.
+type RXESendWRWRRDMA struct {
+	_          structs.HostLayout
+	RemoteAddr uint64
+	Rkey       uint32
+	Reserved   uint32
+}
+
+// RXESendWRWRAtomic is an unnamed struct.
+type RXESendWRWRAtomic struct {
+	_          structs.HostLayout
+	RemoteAddr uint64
+	CompareAdd uint64
+	Swap       uint64
+	Rkey       uint32
+	Reserved   uint32
+}
+
 // RXEGIDGlobal is an unnamed struct.
 type RXEGIDGlobal struct {
 	_            structs.HostLayout
@@ -1444,24 +1130,6 @@ type RXEAV struct {
 	DGIDAddr    RXEAVDGIDAddr
 }
 
-// RXESendWRWRRDMA is an unnamed struct.
-type RXESendWRWRRDMA struct {
-	_          structs.HostLayout
-	RemoteAddr uint64
-	Rkey       uint32
-	Reserved   uint32
-}
-
-// RXESendWRWRAtomic is an unnamed struct.
-type RXESendWRWRAtomic struct {
-	_          structs.HostLayout
-	RemoteAddr uint64
-	CompareAdd uint64
-	Swap       uint64
-	Rkey       uint32
-	Reserved   uint32
-}
-
 // RXESendWRWRUD is an unnamed struct.
 type RXESendWRWRUD struct {
 	_          structs.HostLayout
@@ -1510,33 +1178,6 @@ type RXESendWR struct {
 	WR        RXESendWRWR
 }
 
-// RXESGE is struct rxe_sge.
-type RXESGE struct {
-	_      structs.HostLayout
-	Addr   uint64
-	Length uint32
-	Lkey   uint32
-}
-
-// RXEMapInfo is struct mminfo.
-type RXEMapInfo struct {
-	_      structs.HostLayout
-	Offset uint64
-	Size   uint32
-	Pad    uint32
-}
-
-// RXEDMAInfo is struct rxe_dma_info.
-type RXEDMAInfo struct {
-	_         structs.HostLayout
-	Length    uint32
-	Resid     uint32
-	CurSGE    uint32
-	NumSGE    uint32
-	SGEOffset uint32
-	Reserved  uint32
-}
-
 // RXESendWQE is struct rxe_send_wqe.
 type RXESendWQE struct {
 	_           structs.HostLayout
@@ -1575,12 +1216,6 @@ type RXECreateCQResp struct {
 	Mi RXEMapInfo
 }
 
-// RXEResizeCQResp is struct rxe_resize_cq_resp.
-type RXEResizeCQResp struct {
-	_  structs.HostLayout
-	Mi RXEMapInfo
-}
-
 // RXECreateQPResp is struct rxe_create_qp_resp.
 type RXECreateQPResp struct {
 	_    structs.HostLayout
@@ -1612,13 +1247,6 @@ type RXEQueueBuf struct {
 	Pad2          [31]uint32
 	ConsumerIndex uint32
 	Pad3          [31]uint32
-}
-
-// MLX5AllocUcontextReq is struct mlx5_ib_alloc_ucontext_req.
-type MLX5AllocUcontextReq struct {
-	_                   structs.HostLayout
-	TotalNumBfregs      uint32
-	NumLowLatencyBfregs uint32
 }
 
 // MLX5AllocUcontextReqV2 is struct mlx5_ib_alloc_ucontext_req_v2.
@@ -1668,81 +1296,6 @@ type MLX5AllocPDResp struct {
 	PDN uint32
 }
 
-// MLX5TsoCaps is struct mlx5_ib_tso_caps.
-type MLX5TsoCaps struct {
-	_             structs.HostLayout
-	MaxTso        uint32
-	SupportedQpts uint32
-}
-
-// MLX5RssCaps is struct mlx5_ib_rss_caps.
-type MLX5RssCaps struct {
-	_                structs.HostLayout
-	RxHashFieldsMask uint64
-	RxHashFunction   uint8
-	Reserved         [7]uint8
-}
-
-// MLX5CQECompCaps is struct mlx5_ib_cqe_comp_caps.
-type MLX5CQECompCaps struct {
-	_               structs.HostLayout
-	MaxNum          uint32
-	SupportedFormat uint32
-}
-
-// MLX5PacketPacingCaps is struct mlx5_packet_pacing_caps.
-type MLX5PacketPacingCaps struct {
-	_              structs.HostLayout
-	QPRateLimitMin uint32
-	QPRateLimitMax uint32
-	SupportedQpts  uint32
-	CapFlags       uint8
-	Reserved       [3]uint8
-}
-
-// MLX5SwParsingCaps is struct mlx5_ib_sw_parsing_caps.
-type MLX5SwParsingCaps struct {
-	_                 structs.HostLayout
-	SwParsingOffloads uint32
-	SupportedQpts     uint32
-}
-
-// MLX5StridingRQCaps is struct mlx5_ib_striding_rq_caps.
-type MLX5StridingRQCaps struct {
-	_                            structs.HostLayout
-	MinSingleStrideLogNumOfBytes uint32
-	MaxSingleStrideLogNumOfBytes uint32
-	MinSingleWQELogNumOfStrides  uint32
-	MaxSingleWQELogNumOfStrides  uint32
-	SupportedQpts                uint32
-	Reserved                     uint32
-}
-
-// MLX5DciStreamsCaps is struct mlx5_ib_dci_streams_caps.
-type MLX5DciStreamsCaps struct {
-	_                  structs.HostLayout
-	MaxLogNumConcurent uint8
-	MaxLogNumErrored   uint8
-}
-
-// MLX5QueryDeviceResp is struct mlx5_ib_query_device_resp.
-type MLX5QueryDeviceResp struct {
-	_                             structs.HostLayout
-	CompMask                      uint32
-	ResponseLength                uint32
-	TsoCaps                       MLX5TsoCaps
-	RssCaps                       MLX5RssCaps
-	CQECompCaps                   MLX5CQECompCaps
-	PacketPacingCaps              MLX5PacketPacingCaps
-	Mlx5IbSupportMultiPktSendWqes uint32
-	Flags                         uint32
-	SwParsingCaps                 MLX5SwParsingCaps
-	StridingRQCaps                MLX5StridingRQCaps
-	TunnelOffloadsCaps            uint32
-	DciStreamsCaps                MLX5DciStreamsCaps
-	Reserved                      uint16
-}
-
 // MLX5CreateCQ is struct mlx5_ib_create_cq.
 type MLX5CreateCQ struct {
 	_                structs.HostLayout
@@ -1762,15 +1315,6 @@ type MLX5CreateCQResp struct {
 	_        structs.HostLayout
 	CQN      uint32
 	Reserved uint32
-}
-
-// MLX5ResizeCQ is struct mlx5_ib_resize_cq.
-type MLX5ResizeCQ struct {
-	_         structs.HostLayout
-	BufAddr   uint64
-	CQESize   uint16
-	Reserved0 uint16
-	Reserved1 uint32
 }
 
 // MLX5CreateSRQ is struct mlx5_ib_create_srq.
@@ -1829,84 +1373,10 @@ type MLX5CreateQPResp struct {
 	TirIcmAddr uint64
 }
 
-// MLX5AllocMW is struct mlx5_ib_alloc_mw.
-type MLX5AllocMW struct {
-	_         structs.HostLayout
-	CompMask  uint32
-	NumKlms   uint8
-	Reserved1 uint8
-	Reserved2 uint16
-}
-
 // MLX5CreateAHResp is struct mlx5_ib_create_ah_resp.
 type MLX5CreateAHResp struct {
 	_              structs.HostLayout
 	ResponseLength uint32
 	DMAC           [6]uint8
 	Reserved       [6]uint8
-}
-
-// MLX5BurstInfo is struct mlx5_ib_burst_info.
-type MLX5BurstInfo struct {
-	_            structs.HostLayout
-	MaxBurstSz   uint32
-	TypicalPktSz uint16
-	Reserved     uint16
-}
-
-// MLX5ModifyQP is struct mlx5_ib_modify_qp.
-type MLX5ModifyQP struct {
-	_          structs.HostLayout
-	CompMask   uint32
-	BurstInfo  MLX5BurstInfo
-	ECEOptions uint32
-}
-
-// MLX5ModifyQPResp is struct mlx5_ib_modify_qp_resp.
-type MLX5ModifyQPResp struct {
-	_              structs.HostLayout
-	ResponseLength uint32
-	Dctn           uint32
-	ECEOptions     uint32
-	Reserved       uint32
-}
-
-// MLX5ClockInfo is struct mlx5_ib_clock_info.
-type MLX5ClockInfo struct {
-	_              structs.HostLayout
-	Sign           uint32
-	Resv           uint32
-	Nsec           uint64
-	Cycles         uint64
-	Frac           uint64
-	Mult           uint32
-	Shift          uint32
-	Mask           uint64
-	OverflowPeriod uint64
-}
-
-// MLX5MatchParams is struct mlx5_ib_match_params.
-type MLX5MatchParams struct {
-	_           structs.HostLayout
-	MatchParams [160]uint32
-}
-
-// MLX5Reg is struct mlx5_ib_uapi_reg.
-type MLX5Reg struct {
-	_     structs.HostLayout
-	Value uint32
-	Mask  uint32
-}
-
-// MLX5QueryPort is struct mlx5_ib_uapi_query_port.
-type MLX5QueryPort struct {
-	_                  structs.HostLayout
-	Flags              uint64
-	Vport              uint16
-	VportVhcaID        uint16
-	EswOwnerVhcaID     uint16
-	Rsvd0              uint16
-	VportSteeringIcmRx uint64
-	VportSteeringIcmTx uint64
-	RegC0              MLX5Reg
 }

@@ -41,7 +41,7 @@ func typeName(c string) string {
 // An emitter collects the bodies of the generated files.
 type emitter struct {
 	consts, types, layouts strings.Builder
-	done                   map[string]bool
+	used, done             map[string]bool
 }
 
 func (e *emitter) walk(data *dwarf.Data) error {
@@ -62,7 +62,7 @@ func (e *emitter) walk(data *dwarf.Data) error {
 		case *dwarf.EnumType:
 			e.enum(t)
 		case *dwarf.StructType:
-			if typeName(t.StructName) != "" && !unwanted.MatchString(t.StructName) {
+			if e.used[typeName(t.StructName)] {
 				e.goType(t, "", "")
 			}
 		}
@@ -72,7 +72,7 @@ func (e *emitter) walk(data *dwarf.Data) error {
 func (e *emitter) enum(t *dwarf.EnumType) {
 	var b strings.Builder
 	for _, v := range t.Val {
-		if name := strings.TrimPrefix(v.Name, macroPrefix); wantedConst.MatchString(name) && !unwanted.MatchString(name) {
+		if name := strings.TrimPrefix(v.Name, macroPrefix); e.used[name] {
 			fmt.Fprintf(&b, "%s = %#x\n", name, v.Val)
 		}
 	}

@@ -1,5 +1,8 @@
 // Command gen writes the generated files of package abi. It compiles the uapi
 // headers with the C compiler and reads the layouts from the debug information.
+//
+// It writes only what the repository refers to as abi.Name, because even point
+// releases of the kernel add constants and move the counts that end its lists.
 package main
 
 import (
@@ -9,6 +12,7 @@ import (
 	"flag"
 	"fmt"
 	"go/format"
+	"io/fs"
 	"log"
 	"os"
 	"os/exec"
@@ -25,12 +29,8 @@ var headers = []string{
 }
 
 var (
-	// wantedMacro matches the definitions of integer macros.
-	wantedMacro = regexp.MustCompile(`(?m)^#define ((?:IB_|UVERBS_|MLX5_|RDMA_(?:USER|MAX|VERBS))\w+) \S`)
-	wantedConst = regexp.MustCompile(`^(IB_|UVERBS_|MLX5_|RDMA_|RXE_)`)
-	// unwanted matches the families that this project has no use for.
-	unwanted = regexp.MustCompile(`(?i)_flow|_esp|devx|_rwq|_wq(_|$)|xrcd|_rss$|_dm_|_counters?(_|$)|_pp_|_var_|` +
-		`nldev_(attr_(res|stat|driver)|cmd_(res|stat))|_nl_(ls|iwpm)|^iwpm|^rdma_nla`)
+	macro     = regexp.MustCompile(`(?m)^#define (\w+) \S`)
+	reference = regexp.MustCompile(`\babi\.([A-Z]\w*)`)
 )
 
 const macroPrefix = "macro_"
@@ -48,11 +48,15 @@ func generate(dir string) error {
 	for _, h := range append([]string{"../linux/in.h"}, headers...) {
 		fmt.Fprintf(&includes, "#include <%s>\n", filepath.Join("rdma", h))
 	}
-	data, err := compile(includes.String())
+	used, err := references(os.DirFS("../.."))
 	if err != nil {
 		return err
 	}
-	var e emitter
+	data, err := compile(includes.String(), used)
+	if err != nil {
+		return err
+	}
+	e := emitter{used: used}
 	if err := e.walk(data); err != nil {
 		return err
 	}
@@ -74,16 +78,36 @@ func generate(dir string) error {
 	return nil
 }
 
+// references returns the names of package abi that the Go files in root mention.
+func references(root fs.FS) (map[string]bool, error) {
+	used := map[string]bool{}
+	return used, fs.WalkDir(root, ".", func(name string, entry fs.DirEntry, err error) error {
+		if err == nil && entry.IsDir() && name != "." && strings.HasPrefix(entry.Name(), ".") {
+			return fs.SkipDir
+		}
+		if err != nil || entry.IsDir() || filepath.Ext(name) != ".go" {
+			return err
+		}
+		src, err := fs.ReadFile(root, name)
+		for _, m := range reference.FindAllSubmatch(src, -1) {
+			used[string(m[1])] = true
+		}
+		return err
+	})
+}
+
 // compile returns the debug information of the headers. Macros leave none, so
 // each is first made the value of an enumerator.
-func compile(includes string) (*dwarf.Data, error) {
+func compile(includes string, used map[string]bool) (*dwarf.Data, error) {
 	defines, err := cc(includes, "-E", "-dM")
 	if err != nil {
 		return nil, err
 	}
 	var macros []string
-	for _, m := range wantedMacro.FindAllSubmatch(defines, -1) {
-		macros = append(macros, fmt.Sprintf("%s%s = %[2]s,\n", macroPrefix, m[1]))
+	for _, m := range macro.FindAllSubmatch(defines, -1) {
+		if used[string(m[1])] {
+			macros = append(macros, fmt.Sprintf("%s%s = %[2]s,\n", macroPrefix, m[1]))
+		}
 	}
 	slices.Sort(macros)
 
