@@ -1,3 +1,3 @@
-// Package cpu gives the processor hints that spinning code needs. None of
-// them changes what a program computes.
+// Package cpu has what spinning code needs of the processor: hints, none of
+// which changes what a program computes, and the number of its core.
 package cpu

@@ -7,8 +7,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/ringlane/ringlane/internal/cpu"
 )
 
@@ -27,12 +25,10 @@ const (
 	// spinnersPerProc bounds the goroutines that take turns to spin.
 	spinnersPerProc = 64
 
-	// Bursts are counted in looks, of some 40 ns each. They grow while there
-	// is nothing else to run, because each yield wakes an idle thread.
-	shortBurst = 16
+	// Bursts are counted in looks, of some 40 ns each. Those between yields are
+	// short, because a framework's goroutines often wait behind the spinner.
+	shortBurst = 8
 	longBurst  = 256
-	// ranOthers is the least time that a yield takes when something else ran.
-	ranOthers = 1500 * time.Nanosecond
 	// hangBack is the pause of [Waiter.HangBack], in looks.
 	hangBack = 24
 
@@ -44,26 +40,15 @@ const (
 	trusted = 16
 	// clockEvery is how many such waits may pass without reading the clock.
 	clockEvery = 64
-
-	// The kernel does not preempt a spinner for a thread that wakes on its core,
-	// which may be the peer's, for milliseconds. So the core is offered this often.
-	offerWhileWaiting = 20 * time.Microsecond
-	offerWhileServed  = 100 * time.Microsecond
 )
 
 // spinners is what a process's yielding waiters know of each other.
 var spinners struct {
-	_       [128]byte
-	count   atomic.Int32
-	served  atomic.Uint32 // spins that have succeeded
-	offered atomic.Int64  // the clock when a core was last offered
-	// taken says that the last offer was taken up while the process has one
-	// core, so that the peer probably cannot run until the next.
-	taken atomic.Bool
-	_     [128]byte
+	_      [128]byte
+	count  atomic.Int32
+	served atomic.Uint32 // spins that have succeeded
+	_      [128]byte
 }
-
-var oneCore = runtime.NumCPU() == 1
 
 // A Waiter remembers how one direction of a connection has fared. One
 // goroutine at a time uses it.
@@ -77,6 +62,7 @@ type Waiter struct {
 	trust   int           // earned by prompt waits
 	backoff int           // waits to skip after the next failure
 	skip    int           // waits left to skip
+	crowded bool          // the peer was last seen on this core
 }
 
 // Waiter returns a waiter for the condition.
@@ -100,7 +86,7 @@ func (w *Waiter) Wait() bool {
 		return false
 	}
 	// A burst would only delay goroutines that are waiting for their turn.
-	if w.trust >= trusted && spinners.count.Load() == 0 && !spinners.taken.Load() && w.meetPromptly() {
+	if w.trust >= trusted && spinners.count.Load() == 0 && w.meetPromptly() {
 		return true
 	}
 	now := clock()
@@ -112,7 +98,8 @@ func (w *Waiter) Wait() bool {
 		if !w.spin(now) {
 			w.policy.poller.watch(w)
 		}
-	case isSparse:
+	case isSparse, host.resting(now):
+		w.trust = 0
 		return false
 	case w.spin(now):
 		w.backoff /= 2
@@ -125,19 +112,33 @@ func (w *Waiter) Wait() bool {
 }
 
 func (w *Waiter) meetPromptly() bool {
-	if !w.burst(longBurst) {
+	if !w.awaitPeer() {
 		w.trust -= trusted
 		return false
 	}
 	w.trust = min(w.trust+1, 3*trusted)
 	if w.waits >= clockEvery {
 		w.waits, w.stamp, w.backoff = 0, clock(), 0
+		w.crowded = w.sharesCore()
 		w.policy.turns.share(w.stamp)
 		if w.policy.mode != Busy { // which has cores of its own, and wants no system call
-			offerCore(w.stamp, offerWhileServed)
+			host.offer(w.stamp, offerWhilePrompt)
+			if host.resting(w.stamp) {
+				w.trust = 0
+			}
 		}
 	}
 	return true
+}
+
+// awaitPeer gives the peer a moment to answer, and the core if it needs that.
+func (w *Waiter) awaitPeer() bool {
+	if !w.crowded {
+		return w.burst(longBurst)
+	}
+	now := clock()
+	host.offer(now, 0)
+	return w.condition.Ready() && clock()-now < window
 }
 
 func (w *Waiter) burst(looks int) bool {
@@ -165,11 +166,11 @@ func (w *Waiter) spin(start time.Duration) bool {
 	if spinners.count.Add(1) > spinnersPerProc*w.policy.turns.procs.Load() {
 		return false
 	}
-	looks, end := shortBurst, start+window
+	end := start + window
 	for now := start; now < end; {
 		w.policy.turns.share(now)
 		served := spinners.served.Load()
-		ready := w.round(now, served, &looks)
+		ready := w.round(start, served)
 		// Time in which others were served was not wasted. Were it held against
 		// each of many busy connections, they would all take to sleeping.
 		if now = clock(); spinners.served.Load() != served {
@@ -177,7 +178,7 @@ func (w *Waiter) spin(start time.Duration) bool {
 		}
 		if ready {
 			spinners.served.Add(1)
-			if now-start < prompt && w.trust < trusted {
+			if (now-start < prompt || w.crowded && now < end) && w.trust < trusted {
 				w.trust++
 			}
 			// A long absence means that the core went to a stranger, whom a
@@ -189,35 +190,25 @@ func (w *Waiter) spin(start time.Duration) bool {
 }
 
 // round lets other goroutines run, then perhaps other threads, and then looks.
-func (w *Waiter) round(began time.Duration, served uint32, looks *int) bool {
+func (w *Waiter) round(start time.Duration, served uint32) bool {
 	runtime.Gosched()
 	if w.condition.Ready() {
 		return true
 	}
 	now, alone := clock(), spinners.count.Load() == 1
+	w.crowded = alone && w.sharesCore()
 	// When a whole round of spinners has found nothing, their peers are not running.
-	if spinners.served.Load() == served && (!alone || spinners.taken.Load()) {
-		offerCore(now, 0)
+	if spinners.served.Load() == served && (!alone || w.crowded) {
+		host.offer(now, 0)
 		return w.condition.Ready()
 	}
-	offerCore(now, offerWhileWaiting)
-	if !alone {
-		return false
+	if now-start < overdue {
+		host.offer(now, offerWhileYielding)
+	} else {
+		host.offer(now, offerWhileOverdue)
 	}
-	if *looks = min(2**looks, longBurst); now-began > ranOthers {
-		*looks = shortBurst
-	}
-	return w.burst(*looks)
+	return alone && w.burst(shortBurst)
 }
 
-// offerCore lets another thread run, unless that was done within the period.
-func offerCore(now, period time.Duration) {
-	if period > 0 && int64(now-period) < spinners.offered.Load() {
-		return
-	}
-	spinners.offered.Store(int64(now))
-	_, _ = unix.RawSyscallNoError(unix.SYS_SCHED_YIELD, 0, 0, 0)
-	if oneCore {
-		spinners.taken.Store(clock()-now > ranOthers)
-	}
-}
+// sharesCore reports whether the peer probably needs this very core to answer.
+func (w *Waiter) sharesCore() bool { return host.taken.Load() || w.policy.Seats.shared() }

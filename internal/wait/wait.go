@@ -31,6 +31,8 @@ type Condition interface{ Ready() bool }
 
 // A Policy is one connection's way of waiting, and holds what that needs.
 type Policy struct {
+	Seats Seats // may be set before the first wait
+
 	mode   Mode
 	turns  *turns
 	poller *poller

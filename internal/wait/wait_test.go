@@ -56,6 +56,52 @@ func TestSpinningStopsWhenItDoesNotPay(t *testing.T) {
 	}
 }
 
+func TestABusyHostStopsSpinningForAWhile(t *testing.T) {
+	var o offers
+	at := time.Hour
+	lose := func(after time.Duration) {
+		at += after + 2*timeSlice
+		o.lost(at-2*timeSlice, at)
+	}
+	for _, step := range []struct {
+		after time.Duration
+		rests bool
+	}{{0, false}, {2 * lossesApart, false}, {lossesApart / 2, true}, {rest + lossesApart/2, true}, {2 * rest, false}} {
+		if lose(step.after); o.resting(at) != step.rests || o.resting(at+rest) {
+			t.Fatalf("%v after the last loss: resting is %v, and after a rest %v", step.after, o.resting(at), o.resting(at+rest))
+		}
+	}
+
+	host.restEnd.Store(math.MaxInt64)
+	defer host.restEnd.Store(0)
+	if n := spins(policy(t, Adaptive), 1000, 0); n > 0 {
+		t.Errorf("%d waits spun during a rest", n)
+	}
+}
+
+func TestSeatsTellWhetherACoreIsShared(t *testing.T) {
+	var a, b atomic.Uint32
+	ours, theirs := Seats{Own: &a, Peer: &b}, Seats{Own: &b, Peer: &a}
+	var allowed unix.CPUSet
+	if err := unix.SchedGetaffinity(0, &allowed); err != nil {
+		t.Fatal(err)
+	}
+	for core, left := 0, allowed.Count(); left > 0; core++ {
+		if !allowed.IsSet(core) {
+			continue
+		}
+		left--
+		unpin, err := Pin(core)
+		if err != nil {
+			t.Fatal(err)
+		}
+		if ours.shared() || !theirs.shared() || !ours.shared() || a.Load() != uint32(core+1) {
+			t.Errorf("on core %d the seats are %d and %d", core, a.Load(), b.Load())
+		}
+		unpin()
+	}
+}
+
 func TestBusyWaitsEndOnThePinnedPoller(t *testing.T) {
 	leaktest.Check(t)
 	cores, err := Cores{}.candidates()

@@ -1,0 +1,5 @@
+//go:build linux && !amd64
+
+package cpu
+
+func coreRegister() (core int, ok bool) { return 0, false }
