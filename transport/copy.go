@@ -3,6 +3,7 @@ package transport
 import (
 	"bytes"
 	"io"
+	"math"
 	"net"
 	"os"
 	"strings"
@@ -13,7 +14,7 @@ import (
 
 // A ringCarrier can hand its rings straight to a reader or a writer.
 type ringCarrier interface {
-	Fill(io.Reader) (n int, writeErr, readErr error)
+	Fill(r io.Reader, left func() int64) (n int, writeErr, readErr error)
 	Drain(io.Writer) (n int, readErr, writeErr error)
 }
 
@@ -32,11 +33,12 @@ func (c *Conn) ReadFrom(r io.Reader) (int64, error) {
 	if !ok || !isPrompt(r) {
 		return copyThroughBuffer(c, r)
 	}
+	left := func() int64 { return remaining(r) }
 	for total := int64(0); ; {
-		n, writeErr, readErr := ring.Fill(r)
+		n, writeErr, readErr := ring.Fill(r, left)
 		total += int64(n)
 		switch {
-		case writeErr != nil && isExhausted(r): // a peer that has it all may close at once
+		case writeErr != nil && left() == 0: // a peer that has it all may close at once
 			return total, nil
 		case writeErr != nil:
 			return total, c.result("readfrom", writeErr)
@@ -66,22 +68,25 @@ func isPrompt(r io.Reader) bool {
 	return false
 }
 
-// isExhausted reports whether a prompt reader is at its end, without reading it.
-func isExhausted(r io.Reader) bool {
+// remaining returns how many bytes a prompt reader has left, without reading
+// it, or the most there can be if that is unknown.
+func remaining(r io.Reader) int64 {
 	switch r := r.(type) {
 	case interface{ Len() int }:
-		return r.Len() == 0
+		return int64(r.Len())
 	case *io.LimitedReader:
-		return r.N <= 0 || isExhausted(r.R)
+		return min(max(r.N, 0), remaining(r.R))
 	case interface {
 		Stat() (os.FileInfo, error)
 		io.Seeker
 	}:
 		offset, seekErr := r.Seek(0, io.SeekCurrent)
 		info, statErr := r.Stat()
-		return seekErr == nil && statErr == nil && offset == info.Size()
+		if seekErr == nil && statErr == nil && offset <= info.Size() {
+			return info.Size() - offset
+		}
 	}
-	return false
+	return math.MaxInt64
 }
 
 // WriteTo copies the connection to w until EOF. Files, sockets and other

@@ -143,7 +143,10 @@ func (q *acceptQueue) setDeadline(t time.Time) error {
 	}
 	q.stopTimer()
 	if q.deadline = t; !t.IsZero() {
-		q.timer = time.AfterFunc(time.Until(t), func() {
+		// The timer runs on the monotonic clock, so the deadline must too.
+		left := time.Until(t)
+		q.deadline = time.Now().Add(left)
+		q.timer = time.AfterFunc(left, func() {
 			q.mu.Lock()
 			defer q.mu.Unlock()
 			q.arrival.Broadcast()

@@ -74,14 +74,20 @@ func TestStreamDeviceRemoved(t *testing.T) {
 func TestStreamFabricCut(t *testing.T) {
 	m := startModel(t)
 	p := modelLink.Serve(t)
-	busy, survivor, closing := p.Open(t, st.Echo), p.Open(t, st.Echo), p.Open(t, st.Hold)
+	busy, survivor := p.Open(t, st.Echo), p.Open(t, st.Echo)
+	closing := map[int]st.Conn{1: p.Open(t, st.Hold), 3600: p.Open(t, st.Hold)} // by linger
 	m.Cut()
-	st.Must(t, closing.SetLinger(1))
-	_, err := closing.Write([]byte("lost"))
-	st.Must(t, err)
-	closed := st.Go(closing.Close)
+	var closes []st.Call
+	for linger, c := range closing {
+		st.Must(t, c.SetLinger(linger))
+		_, err := c.Write([]byte("lost"))
+		st.Must(t, err)
+		closes = append(closes, st.Go(c.Close))
+	}
 	wantCut(t, st.Go(func() error { return st.Flood(busy) }), st.GoRead(busy))
-	st.WantAny(t, closed.Wait(t), syscall.ETIMEDOUT, syscall.ECONNRESET)
+	for _, closed := range closes {
+		st.WantOpError(t, closed.Wait(t), "close", syscall.ETIMEDOUT)
+	}
 	m.Mend()
 	st.Pass(t, survivor, survivor, 1000)
 }

@@ -57,6 +57,15 @@ func testKilledPeer(t *testing.T, l Link) {
 	})
 }
 
+// A writer sets a linger of 0 so that its death cannot look like the end of its stream.
+func testKilledAfterNoLinger(t *testing.T, l Link) {
+	p := l.StartPeer(t)
+	c := p.Open(t, Abort)
+	expect(t, c, []byte{0})
+	p.Process.Kill()
+	WantOpError(t, GoRead(c).Wait(t), "read", syscall.ECONNRESET)
+}
+
 // A process dies in the middle of many sends. No byte is wrong, and a healthy connection beside
 // them, and the ones made afterwards, notice nothing.
 func testKilledMidSend(t *testing.T, l Link) {

@@ -24,6 +24,7 @@ type Script string
 const (
 	Echo  Script = "echo"  // send back all that arrives
 	Hold  Script = "hold"  // neither read nor write
+	Abort Script = "abort" // set a linger of 0, send one byte, and hold
 	Send  Script = "send"  // send the pattern
 	Sink  Script = "sink"  // read to the end, then print the digest; for a peer process only
 	Reply Script = "reply" // read to the end, then send the digest and the pattern
@@ -107,6 +108,10 @@ func perform(c net.Conn) Script {
 	switch r.Script {
 	case Echo:
 		_, _ = io.Copy(c, c)
+	case Abort:
+		_ = c.(Conn).SetLinger(0)
+		_, _ = c.Write([]byte{0})
+		return Hold
 	case Send:
 		_ = sendPattern()
 	case Sink:

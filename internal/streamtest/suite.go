@@ -45,6 +45,7 @@ var cases = []testCase{
 	{name: "Nettest", traits: waits, local: testNettest},
 	{name: "Transfer", traits: waits, served: testTransfer},
 	{name: "SmallestRing", traits: waits | rings, local: testSmallestRing},
+	{name: "WholeRing", traits: waits | rings, local: testWholeRing},
 	{name: "WakeUps", traits: waits, served: testWakeUps},
 	{name: "ConcurrentWrites", local: testConcurrentWrites},
 	{name: "EmptyCalls", local: testEmptyCalls},
@@ -69,6 +70,7 @@ var cases = []testCase{
 
 	{name: "LastBytes", local: testLastBytes},
 	{name: "KilledPeer", traits: waits, local: testKilledPeer},
+	{name: "KilledAfterNoLinger", local: testKilledAfterNoLinger},
 	{name: "KilledMidSend", local: testKilledMidSend},
 
 	{name: "OneAcceptPerDial", local: testOneAcceptPerDial},

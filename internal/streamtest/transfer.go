@@ -4,6 +4,7 @@ package streamtest
 
 import (
 	"bytes"
+	"errors"
 	"io"
 	"math/rand/v2"
 	"net"
@@ -55,6 +56,26 @@ func testSmallestRing(t *testing.T, l Link) {
 		back := Go(func() error { return pass(b, a, n, most) })
 		Must(t, pass(a, b, n, most))
 		Must(t, back.Wait(t))
+	}
+}
+
+// Both ends send up to a whole ring before either reads, whatever room earlier reads have left
+// unannounced.
+func testWholeRing(t *testing.T, l Link) {
+	const ring = transport.MinRingSize
+	l.Options.RingSize = ring
+	for _, put := range []func(Conn, []byte) error{
+		func(c Conn, p []byte) error { _, err := c.Write(p); return err },
+		func(c Conn, p []byte) error { _, err := c.ReadFrom(bytes.NewReader(p)); return err },
+	} {
+		a, b := l.Pair(t)
+		for _, size := range []int{ring / 5, ring - ring/8, ring / 5, ring, ring, 1, ring} {
+			data := Bytes(size, size)
+			forth, back := Go(func() error { return put(a, data) }), Go(func() error { return put(b, data) })
+			Must(t, errors.Join(forth.Wait(t), back.Wait(t)))
+			expect(t, a, data)
+			expect(t, b, data)
+		}
 	}
 }
 

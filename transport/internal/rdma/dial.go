@@ -169,9 +169,10 @@ func (o *Offer) Confirm(ctx context.Context, socket *net.TCPConn) (*Conn, error)
 	err := o.step(ctx, "awaiting its proof over TCP", func(ctx context.Context) error {
 		n, err := peek(ctx, socket, proof[:])
 		if err == nil && (n < ProofSize || !bytes.HasPrefix(proof[:], o.nonce[:])) {
-			if o.mayProve = false; n == 0 {
+			if n == 0 { // the proof may lie before a reset
 				return fault.New(fault.Peer, "%w: the TCP connection ended before the listener's proof (check that the server is running)", unix.ECONNRESET)
 			}
+			o.mayProve = false
 			return fault.New(fault.Untrusted, "%w: the program on the RDMA port is not the one that TCP reaches (remove the proxy, or give them different ports)", unix.EACCES)
 		}
 		return err

@@ -92,6 +92,7 @@ func hostilePeers(t *testing.T, ip netip.Addr) {
 		{"late proof", lateProof},
 		{"late proof that is never read", unreadProof},
 		{"listener that closes during the dial", closedMeanwhile},
+		{"proof followed by a reset", proofBeforeReset},
 		{"wrong answer", wrongAnswer},
 		{"offer for a plain client's connection", plainVictim},
 	} {
@@ -381,6 +382,24 @@ func closedMeanwhile(t *testing.T, s *server) {
 	check(t, s.socket.Close())
 	if _, err := o.Confirm(t.Context(), socket); fault.KindOf(err) != fault.Peer {
 		t.Errorf("the dial failed with kind %v: %v", fault.KindOf(err), err)
+	}
+}
+
+func proofBeforeReset(t *testing.T, s *server) {
+	s.listen(t)
+	o, socket, err := s.offer(t)
+	check(t, err)
+	accepted := must(s.socket.AcceptTCP())
+	must(accepted.Write(slices.Concat(o.nonce[:], make([]byte, nonceSize))))
+	check(t, errors.Join(accepted.SetLinger(0), accepted.Close()))
+	for n := 1; n > 0; { // until the reset has come
+		n = must(peek(t.Context(), socket, make([]byte, ProofSize)))
+	}
+	if _, err := o.Confirm(t.Context(), socket); err == nil {
+		t.Fatal("the offer was confirmed")
+	}
+	if got, err := io.ReadAll(fallBack(o, socket)); len(got) > 0 || !errors.Is(err, unix.ECONNRESET) {
+		t.Errorf("the client read %q, %v; want only a reset", got, err)
 	}
 }
 

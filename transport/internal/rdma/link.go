@@ -53,6 +53,7 @@ type link struct {
 	running   bool // between open and stop
 	down      bool
 	err       error // why it is down
+	gaveUp    bool  // the device ran out of tries while Close waited
 	onDown    func()
 	armed     bool
 	closing   bool
@@ -235,6 +236,7 @@ func (l *link) stop(cause error) bool {
 		return false
 	}
 	l.down, l.running = true, false
+	l.gaveUp = l.closing && !l.flow.Settled() && errors.Is(cause, verbs.RetryExceeded)
 	l.err = fmt.Errorf("%w: %v", unix.ECONNRESET, cause) //nolint:errorlint // callers must see a reset, whatever caused it
 	l.peer.Or(uint32(stream.Broken))
 	l.wakeAll()
@@ -265,6 +267,9 @@ func (l *link) Close(linger time.Duration) error {
 		err = fmt.Errorf("the peer's device has not taken the last bytes after %v: %w (check the network, or raise SetLinger)", linger, unix.ETIMEDOUT)
 	}
 	l.mu.Lock()
+	if l.gaveUp {
+		err = fmt.Errorf("the peer's device has not acknowledged the last bytes: %w (check the network and the peer's host)", unix.ETIMEDOUT)
+	}
 	l.abandon(net.ErrClosed)
 	socket, watch := l.socket, l.watch
 	l.mu.Unlock()

@@ -83,11 +83,13 @@ func open(seg *segment, r role, sock socket, o Options) (*stream.Stream, error) 
 	if err != nil {
 		return nil, err
 	}
+	policy.Seats = wait.Seats{Own: l.own.seat, Peer: l.peer.seat}
 	if l.watch, err = hangup.Start(sock.fd, l.hungUp); err != nil {
 		policy.Close()
 		return nil, err
 	}
 	config := stream.Config{Link: l, Receive: l.receive, Send: l.send, MaxLoan: seg.ring / 2, Chunk: chunk, Policy: policy, SharedCursors: true}
+	config.ResetOnDeath = l.resetOnDeath
 	if !strictMemory() {
 		config.TrimSend = func() { _ = mmap.Release(seg.sendRing(r).Data[:seg.ring]) } // at worst the pages stay
 	}
@@ -98,6 +100,14 @@ func (l *link) hungUp() {
 	l.gone.Store(true)
 	l.Interrupt(stream.In)
 	l.Interrupt(stream.Out)
+}
+
+func (l *link) resetOnDeath(reset bool) {
+	if reset {
+		l.own.abortive.Store(1)
+	} else {
+		l.own.abortive.Store(0)
+	}
 }
 
 func (l *link) Poll() {}
@@ -128,7 +138,7 @@ func (l *link) Peer() stream.End {
 	}
 	// The peer's process ended without Close. All that it wrote is in the
 	// ring, so the outcome is the one that its kernel would give a TCP socket.
-	if l.send.Len() > 0 || end&stream.Reset != 0 {
+	if l.send.Len() > 0 || end&stream.Reset != 0 || l.peer.abortive.Load() != 0 {
 		return end | stream.Closed | stream.Reset
 	}
 	return stream.Finished | stream.Closed

@@ -59,6 +59,9 @@ type flags struct {
 	// asleep is set, per direction, by an end that wants a wake-up, and
 	// cleared by the peer that sends one.
 	asleep [2]*atomic.Uint32
+	seat   *atomic.Uint32 // see [wait.Seats]
+	// abortive is set by an end whose death must look like a reset.
+	abortive *atomic.Uint32
 }
 
 // geometry is the shape of a file.
@@ -105,7 +108,7 @@ func (s *segment) token() *atomic.Uint32 { return word(s.bytes[8:]) }
 
 func (s *segment) flags(r role) flags {
 	b := s.bytes[(1+int(r))*s.slot:]
-	return flags{end: word(b), asleep: [2]*atomic.Uint32{word(b[4:]), word(b[8:])}}
+	return flags{end: word(b), asleep: [2]*atomic.Uint32{word(b[4:]), word(b[8:])}, seat: word(b[12:]), abortive: word(b[16:])}
 }
 
 // sendRing returns the ring that r writes.

@@ -97,6 +97,10 @@ func (s *Stream) SetLinger(seconds int) error {
 	if seconds >= 0 {
 		linger = time.Duration(min(seconds, 1<<31-1)) * time.Second
 	}
-	s.linger.Store(int64(linger))
+	s.Hold(func() {
+		if s.linger.Store(int64(linger)); s.ResetOnDeath != nil {
+			s.ResetOnDeath(linger == 0)
+		}
+	})
 	return nil
 }

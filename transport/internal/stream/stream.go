@@ -41,6 +41,9 @@ type Config struct {
 	Policy        *wait.Policy // closed with the stream
 	SharedCursors bool         // the peer's core stores the receive ring's cursor
 	TrimSend      func()       // gives back the memory of the empty send ring; may be nil
+	// ResetOnDeath, which may be nil, says whether the peer must see a reset if
+	// this process ends without Close.
+	ResetOnDeath func(bool)
 }
 
 // A Stream is one end of a connection. Its methods may be called concurrently.

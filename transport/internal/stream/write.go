@@ -79,8 +79,9 @@ func (s *Stream) room(need, want int) (int, error) {
 			s.out.stalls.Add(1)
 		}
 		// Waiting for a good stretch keeps a full ring from moving in crumbs,
-		// with both cursors' cache lines changing hands for each.
-		s.block(&s.out, max(need, min(s.Chunk, s.MaxLoan)))
+		// with both cursors' cache lines changing hands for each. More than is
+		// wanted may never come.
+		s.block(&s.out, max(need, min(want, s.Chunk, s.MaxLoan)))
 	}
 }
 
@@ -168,12 +169,20 @@ func (s *Stream) Commit(n int) error {
 	return nil
 }
 
-// Fill lets r, which must not wait for long, read straight into the ring. It
-// keeps the stream's own error apart from r's.
-func (s *Stream) Fill(r io.Reader) (n int, writeErr, readErr error) {
+// Fill lets r, which must not wait for long, read straight into the ring. If
+// that is full, it first asks how many bytes r has left, to wait for no more
+// room than they need. It keeps the stream's own error apart from r's.
+func (s *Stream) Fill(r io.Reader, left func() int64) (n int, writeErr, readErr error) {
 	s.enterWrite()
 	defer s.leave(&s.out)
-	free, err := s.room(1, s.MaxLoan)
+	free, err := s.room(0, s.MaxLoan)
+	if err == nil && free == 0 {
+		want := int(min(left(), int64(s.MaxLoan)))
+		if want == 0 {
+			return 0, nil, io.EOF
+		}
+		free, err = s.room(1, want)
+	}
 	if errors.Is(err, errSwallow) {
 		err = syscall.EPIPE
 	}
