@@ -121,6 +121,9 @@ func (c *client) contest(ctx context.Context, index int, con contest) error {
 			}
 			c.progress.show(index, round, s)
 			sample, err := c.trial(ctx, s, con.duration)
+			for tries := 1; errors.Is(err, errTooEarly) && tries < toolTries; tries++ {
+				sample, err = c.trial(ctx, s, con.duration)
+			}
 			if errors.As(err, &unavailable{}) && round == 0 && c.links == nil && s.Link != c.baseline && ctx.Err() == nil {
 				c.leaveOut(s, err)
 				continue

@@ -28,6 +28,11 @@ var (
 	}
 )
 
+// perftest connects twice, and does not wait for its server to listen again.
+var errTooEarly = errors.New("its server refused the connection")
+
+const toolTries = 10
+
 type rdmaTool struct {
 	program, debianPackage       string
 	args, serverArgs, clientArgs string
@@ -98,6 +103,9 @@ func (r rdmaTool) client(t *trial) error {
 	}
 	out, err := toolCommand(t.ctx, r.program, r.arguments(t.spec, r.clientArgs, t.address)...).CombinedOutput()
 	text := strings.TrimSpace(string(out))
+	if err != nil && strings.Contains(text, "RDMA_CM_EVENT_REJECTED") {
+		err = errTooEarly
+	}
 	figure, parseErr := strconv.ParseFloat(text[strings.LastIndexAny(text, " \t\n")+1:], 64)
 	if err != nil || parseErr != nil || !(figure > 0) {
 		return fmt.Errorf("%s gave no figure: %w: %s", r.program, cmp.Or(err, parseErr, strconv.ErrRange), text)
