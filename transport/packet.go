@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"runtime"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -31,6 +32,7 @@ type PacketConn struct {
 	network string
 	local   *net.UDPAddr
 	closed  atomic.Bool
+	cleanup runtime.Cleanup // every method uses c after its link returns, which holds this off
 
 	received, sent, truncated atomic.Uint64
 
@@ -131,8 +133,12 @@ func (c *PacketConn) WriteTo(b []byte, addr net.Addr) (int, error) {
 	if to.Port < 0 || to.Port > 65535 {
 		return 0, c.opError("write", to, fmt.Errorf("%w: ports run from 1 to 65535", syscall.EINVAL))
 	}
-	if len(to.IP) == 0 { // this host, as in package net
-		return c.WriteToAddrPort(b, netip.AddrPortFrom(netip.IPv4Unspecified(), uint16(to.Port)))
+	if len(to.IP) == 0 || to.IP.Equal(net.IPv4zero) { // this host in our own family, as in package net
+		host := netip.IPv6Unspecified()
+		if c.local.IP.To4() != nil {
+			host = netip.IPv4Unspecified()
+		}
+		return c.WriteToAddrPort(b, netip.AddrPortFrom(host, uint16(to.Port)))
 	}
 	return c.WriteToAddrPort(b, to.AddrPort())
 }
@@ -266,11 +272,13 @@ func (c *PacketConn) Stats() PacketStats {
 
 // Close ends pending calls with net.ErrClosed and leaves the group, if any.
 // Datagrams already written still leave: on "ud" Close waits up to five seconds
-// for the device to send them.
+// for the device to send them. The garbage collector closes a connection that is
+// dropped.
 func (c *PacketConn) Close() error {
 	if c.closed.Swap(true) {
 		return c.opError("close", nil, net.ErrClosed)
 	}
+	c.cleanup.Stop()
 	return c.opError("close", nil, c.link.Close())
 }
 

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"runtime"
 	"syscall"
 	"time"
 
@@ -128,7 +129,13 @@ func (cfg *PacketConfig) open(network string, addr net.Addr, listen func() (pack
 	if err != nil {
 		return nil, &net.OpError{Op: "listen", Net: network, Addr: addr, Err: err}
 	}
-	return &PacketConn{link: link, network: network, local: net.UDPAddrFromAddrPort(link.LocalAddr())}, nil
+	c := &PacketConn{link: link, network: network, local: net.UDPAddrFromAddrPort(link.LocalAddr())}
+	if network == "ud" { // package net sees to a socket
+		c.cleanup = runtime.AddCleanup(c, func(link packet.Link) {
+			go link.Close() // it may linger, and nobody is left to tell
+		}, link)
+	}
+	return c, nil
 }
 
 func (cfg *PacketConfig) check(network string) error {

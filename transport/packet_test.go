@@ -11,6 +11,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"runtime"
 	"strconv"
 	"sync"
 	"syscall"
@@ -45,6 +46,7 @@ var packetCases = []packetCase{
 	{"Batches", packetRig.batches}, {"Loans", packetRig.loans}, {"Deadlines", packetRig.deadlines},
 	{"Close", packetRig.closing}, {"LastWords", packetRig.lastWords}, {"Overflow", packetRig.overflow},
 	{"BadArguments", packetRig.badArguments}, {"Restart", packetRig.restart}, {"Multicast", packetRig.multicast},
+	{"NoIP", packetRig.noIP}, {"Dropped", packetRig.dropped},
 }
 
 var (
@@ -67,10 +69,14 @@ func (r packetRig) run(cases ...packetCase) {
 	})
 }
 
+func hasIPv6Loopback() bool {
+	c, err := net.ListenPacket("udp6", "[::1]:0")
+	return err == nil && c.Close() == nil
+}
+
 func TestPacketUDP(t *testing.T) {
 	packetRig{t, "udp", loopback4, "lo", packetGroup4}.run(packetCases...)
-	if c, err := net.ListenPacket("udp6", "[::1]:0"); err == nil {
-		c.Close()
+	if hasIPv6Loopback() {
 		packetRig{t, "udp6", netip.IPv6Loopback(), "lo", netip.Addr{}}.run(packetCases...)
 	}
 }
@@ -83,6 +89,10 @@ func modelRig(t *testing.T) (packetRig, *model.Model) {
 func TestPacketUDOnModel(t *testing.T) {
 	r, _ := modelRig(t)
 	r.run(append(udCases, packetCases...)...)
+	r.ip, r.group = netip.IPv6Loopback(), packetGroup6
+	if hasIPv6Loopback() {
+		r.run(packetCase{"Multicast", packetRig.multicast})
+	}
 }
 
 func labRig(t *testing.T) packetRig {
@@ -200,6 +210,30 @@ func (r packetRig) answer() {
 	}
 	if s := server.Stats(); s != (transport.PacketStats{Received: 2, Sent: 2}) {
 		r.Errorf("%+v", s)
+	}
+}
+
+func (r packetRig) noIP() {
+	a, b := r.listen(), r.listen()
+	for _, ip := range []net.IP{nil, net.IPv4zero} {
+		_, err := a.WriteTo([]byte("this host"), &net.UDPAddr{IP: ip, Port: int(packetAddr(b).Port())})
+		r.check(err)
+		r.expect(b, "this host")
+	}
+}
+
+// dropped requires the collector to free the port of a connection that was not closed.
+func (r packetRig) dropped() {
+	address := netip.AddrPortFrom(r.ip, quietPort()).String()
+	_, err := transport.ListenPacket(r.network, address)
+	r.check(err)
+	for start := time.Now(); ; time.Sleep(10 * time.Millisecond) {
+		runtime.GC()
+		c, err := new(transport.PacketConfig).ListenPacket(r.Context(), r.network, address)
+		if !errors.Is(err, syscall.EADDRINUSE) || time.Since(start) > packetPatience {
+			r.adopt(c, err)
+			return
+		}
 	}
 }
 
@@ -441,8 +475,9 @@ func (r packetRig) multicast() {
 		r.expect(sender, "heard")
 	}
 	// A member hears itself exactly once.
-	for _, data := range []string{"from a member", "and again"} {
-		r.send(members[0], data, group)
+	for _, zone := range []string{"", r.ifi} { // only IPv6 has zones
+		data := "from a member, in zone " + zone
+		r.send(members[0], data, netip.AddrPortFrom(r.group.WithZone(zone), group.Port()))
 		for _, m := range members {
 			r.expect(m, data)
 		}

@@ -173,6 +173,28 @@ func TestPacketUDHostFaults(t *testing.T) {
 	r.fails(err, verbs.ErrDeviceRemoved)
 }
 
+func TestPacketUDBatchIsNotHeldByALookup(t *testing.T) {
+	leaktest.Check(t)
+	r, m := modelRig(t)
+	c, known, unknown := r.listenOn(0, transport.PacketConfig{PeerLifetime: time.Hour}), r.listen(), r.listen()
+	r.send(c, "x", packetAddr(known))
+	r.expect(known, "x")
+	m.Cut()
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		n, err := c.WriteBatch([]transport.Packet{{Addr: packetAddr(known)}, {Addr: packetAddr(unknown)}})
+		if r.fails(err, os.ErrDeadlineExceeded); n != 1 {
+			t.Errorf("sent %d of the batch, want 1: %v", n, err)
+		}
+	}()
+	for start := time.Now(); c.Stats().Resolutions < 2 && time.Since(start) < packetPatience; {
+		time.Sleep(time.Millisecond)
+	}
+	r.check(c.SetWriteDeadline(time.Unix(1, 0)))
+	<-done
+}
+
 // Removing a device blocks until its users let go, which must not wait for Close.
 func TestLabPacketDeviceRemoval(t *testing.T) {
 	r := labRig(t)

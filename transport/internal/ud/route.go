@@ -16,6 +16,9 @@ import (
 // maxLookups bounds the look-ups under way, which outlive writes that time out.
 const maxLookups = 1024
 
+// errMustWait is route's answer to a caller that cannot wait.
+var errMustWait = errors.New("the way to the destination is not known yet")
+
 // route is all that a send needs to know of its destination.
 type route struct {
 	handle *handle
@@ -32,7 +35,7 @@ type lookup struct {
 
 // MaxPayload returns the lesser of the two ends' MTUs, as far as they are known.
 func (l *Link) MaxPayload(to netip.AddrPort) (int, error) {
-	r, err := l.route(to)
+	r, err := l.route(to, true)
 	r.handle.release()
 	return r.limit, err
 }
@@ -41,7 +44,7 @@ func (l *Link) MaxPayload(to netip.AddrPort) (int, error) {
 //
 // UD never reports that a queue pair has gone, so what we know expires. Halfway
 // there it is renewed in the background, and a steady sender never waits.
-func (l *Link) route(to netip.AddrPort) (route, error) {
+func (l *Link) route(to netip.AddrPort, mayWait bool) (route, error) {
 	if to.Addr().IsUnspecified() { // this host, as for UDP
 		to = netip.AddrPortFrom(l.self.Addr(), to.Port())
 	}
@@ -65,7 +68,11 @@ func (l *Link) route(to netip.AddrPort) (route, error) {
 			return r, nil
 		}
 		p := t.byAddr[key]
-		if p == nil || !p.lasting && !waited && now-p.seen > l.cfg.PeerLifetime {
+		unknown := p == nil || !p.lasting && !waited && now-p.seen > l.cfg.PeerLifetime
+		if !mayWait && (unknown || p.handle == nil) {
+			return route{}, errMustWait
+		}
+		if unknown {
 			if err := l.awaitLookup(key); err != nil {
 				return route{}, err
 			}

@@ -72,6 +72,9 @@ func (l *Link) WriteBatch(ps []packet.Packet) (sent int, err error) {
 		for next := sent; next < len(ps) && len(sends) < maxBatch && err == nil; next++ {
 			sends, err = l.prepare(sends, ps[next].Data, packet.Unmap(ps[next].Addr))
 		}
+		if errors.Is(err, errMustWait) {
+			err = nil // that datagram starts the next round
+		}
 		n, postErr := l.post(sends)
 		if sent += n; postErr != nil {
 			err = postErr
@@ -82,8 +85,10 @@ func (l *Link) WriteBatch(ps []packet.Packet) (sent int, err error) {
 
 // prepare appends the sends that one datagram takes. It may wait for a look-up, so
 // it comes before the turn is taken, and writes to other peers go on meanwhile.
+// Rather than keep earlier sends waiting, it returns errMustWait.
 func (l *Link) prepare(sends []send, b []byte, to netip.AddrPort) ([]send, error) {
-	r, err := l.route(to)
+	mayWait := len(sends) == 0
+	r, err := l.route(to, mayWait)
 	if err != nil {
 		return sends, err
 	}
@@ -91,12 +96,12 @@ func (l *Link) prepare(sends []send, b []byte, to netip.AddrPort) ([]send, error
 		r.handle.release()
 		return sends, packet.TooLong(len(b), r.limit)
 	}
-	if to != l.group.addr {
+	if netip.AddrPortFrom(to.Addr().WithZone(""), to.Port()) != l.group.addr {
 		return append(sends, send{route: r, data: b}), nil
 	}
 	// Devices differ on whether a member hears itself. So their echo is always
 	// dropped, and a copy comes by unicast instead.
-	self, err := l.route(l.self)
+	self, err := l.route(l.self, mayWait)
 	if err != nil {
 		r.handle.release()
 		return sends, err
