@@ -11,6 +11,7 @@ import (
 	"sync"
 	"syscall"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/ringlane/ringlane/pubsub"
@@ -140,6 +141,19 @@ func TestLoneMessageLeavesAtOnce(t *testing.T) {
 			t.Fatalf("%d datagrams had left when Publish number %d returned", sent, i+1)
 		}
 		time.Sleep(time.Millisecond) // what makes the next message a lone one
+	}
+}
+
+func TestLongLoneMessageLeavesAtOnce(t *testing.T) {
+	for _, c := range []struct{ rate, size int }{{0, 3000}, {0, 100_000}, {1 << 20, 9000}, {1 << 20, 100_000}} {
+		synctest.Test(t, func(t *testing.T) {
+			p := new(network).publisher(t, "p", pubsub.PublisherConfig{Rate: c.rate, History: 1 << 20})
+			check(t, p.Publish("t", make([]byte, c.size)))
+			sent := p.Stats().Datagrams
+			if check(t, p.Flush()); sent != p.Stats().Datagrams {
+				t.Errorf("%+v: %d of %d datagrams had left when Publish returned", c, sent, p.Stats().Datagrams)
+			}
+		})
 	}
 }
 

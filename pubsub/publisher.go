@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"net"
+	"os"
 	"sync"
 	"syscall"
 	"time"
@@ -21,6 +22,8 @@ const (
 	packWindow = 20 * time.Microsecond
 	// paceDepth is the burst that pacing allows. It covers a timer's lateness.
 	paceDepth = 4 * time.Millisecond
+	// lookupPatience bounds a write that may wait for its subscriber to answer a look-up.
+	lookupPatience = 250 * time.Millisecond
 )
 
 // Publisher sends messages to a group. Its methods may be called concurrently.
@@ -31,6 +34,7 @@ type Publisher struct {
 	id, name   uint64
 	born       time.Time
 	maxBacklog int
+	looksUp    bool // the destination is one subscriber on "ud"
 
 	wakeSender, wakeHeart chan struct{}
 	closing, done         chan struct{}
@@ -40,6 +44,7 @@ type Publisher struct {
 	changed sync.Cond // sending, splitting or err
 	err     error     // why no more can be published
 	sendErr error     // the first failed write since the last Flush
+	absent  error     // a bounded write has timed out, and none has succeeded since
 	closed  bool
 	stats   PublisherStats
 
@@ -106,6 +111,9 @@ func NewPublisher(conn net.PacketConn, to net.Addr, cfg *PublisherConfig) (*Publ
 		// What Close sends unpaced, and what a message may wait behind: 10 ms.
 		p.maxBacklog = min(p.maxBacklog, p.cfg.Rate/100+1)
 	}
+	if c, ok := conn.(*transport.PacketConn); ok {
+		p.looksUp = c.Network() == "ud" && !p.to.ip.Addr().IsMulticast()
+	}
 	p.pace = newBucket(p.cfg.Rate, paceDepth)
 	// The first heartbeat shows at once whether the destination can be reached.
 	if err = conn.SetDeadline(time.Time{}); err == nil {
@@ -129,7 +137,9 @@ func (p *Publisher) LocalAddr() net.Addr { return p.conn.LocalAddr() }
 
 // Publish sends a copy of data on a topic. A lone message has left when Publish
 // returns, while messages in quick succession share datagrams. Publish waits for
-// the connection and for [PublisherConfig.Rate], never for a subscriber.
+// the connection and for [PublisherConfig.Rate], never for a subscriber to read.
+// A single subscriber on "ud" that stops answering look-ups holds it up once, for
+// under a second.
 //
 // A write that fails for a passing reason is treated as a datagram lost on the
 // way: it can be repaired, and Flush and Close report the error.
@@ -152,19 +162,19 @@ func (p *Publisher) Publish(topic string, data []byte) error {
 		return p.err
 	}
 	idle := !p.sending && !p.unsent()
+	lone := idle && p.age()-p.lastSend >= packWindow // asked now, since split sends as it goes
 	if wire.HeaderSize+wire.RecordSize(topic, data) <= p.cfg.DatagramSize {
 		p.pack(topic, data)
 	} else if err := p.split(topic, data); err != nil {
 		return err
 	}
 	switch {
-	case !idle: // whoever made it busy has seen to the sending
-	case !p.sending && p.age()-p.lastSend >= packWindow:
-		p.send()
+	case lone:
+		p.sendAll()
 		if !errors.Is(p.err, errClosed) { // a Close that came meanwhile does not undo the send
 			return p.err
 		}
-	default:
+	case idle: // otherwise whoever made it busy has seen to the sending
 		signal(p.wakeSender)
 	}
 	return nil
@@ -244,6 +254,17 @@ func (p *Publisher) push() {
 	}
 }
 
+// sendAll returns when all that is published by now has been sent.
+func (p *Publisher) sendAll() {
+	end := p.history.next
+	if p.open != nil {
+		end++
+	}
+	for p.sent < end {
+		p.push()
+	}
+}
+
 // send writes one batch from the backlog. Nobody else may be sending.
 func (p *Publisher) send() {
 	p.sending = true
@@ -258,15 +279,22 @@ func (p *Publisher) send() {
 		p.pace.take(len(b))
 		size += len(b)
 	}
+	absent := p.absent // if so the batch is left to be repaired, and heartbeats do the waiting
 	p.mu.Unlock()
 	for _, d := range batch {
 		wire.SetAge(d.Data, now)
 		wire.Seal(d.Data)
 	}
-	err := p.conn.writeBatch(batch, p.to)
-	p.mu.Lock()
+	if absent == nil {
+		p.boundWrite()
+		err := p.conn.writeBatch(batch, p.to)
+		p.mu.Lock()
+		p.noteWrite(err)
+	} else {
+		p.mu.Lock()
+		p.noteFailure(absent)
+	}
 
-	p.noteWrite(err)
 	if len(batch) > 0 {
 		if p.sent == 0 {
 			p.firstSend = now
@@ -324,11 +352,26 @@ func (p *Publisher) runSender() {
 	}
 }
 
+// boundWrite keeps the next write from waiting long for a subscriber.
+func (p *Publisher) boundWrite() {
+	if p.looksUp {
+		_ = p.conn.SetWriteDeadline(time.Now().Add(lookupPatience)) // fails only if the write does too
+	}
+}
+
 // noteWrite records the outcome of a write.
 func (p *Publisher) noteWrite(err error) {
 	if err == nil {
+		p.absent = nil
 		return
 	}
+	if p.looksUp && errors.Is(err, os.ErrDeadlineExceeded) {
+		p.absent = err
+	}
+	p.noteFailure(err)
+}
+
+func (p *Publisher) noteFailure(err error) {
 	p.stats.SendErrors++
 	if errors.Is(err, syscall.EMSGSIZE) {
 		err = fmt.Errorf("%w (lower DatagramSize)", err)
@@ -359,9 +402,7 @@ func (p *Publisher) Flush() error {
 
 func (p *Publisher) flush() error {
 	p.seal()
-	for end := p.history.next; p.sent < end; {
-		p.push()
-	}
+	p.sendAll()
 	err := p.sendErr
 	p.sendErr = nil
 	return err
@@ -392,7 +433,9 @@ func (p *Publisher) Close() error {
 	close(p.closing)
 	// A connection that takes nothing must not hold Close up for ever.
 	const stuck = 10 * time.Second
-	_ = p.conn.SetWriteDeadline(time.Now().Add(maxLingers*p.cfg.Linger + stuck)) // fails only if writes do too
+	if !p.looksUp {
+		_ = p.conn.SetWriteDeadline(time.Now().Add(maxLingers*p.cfg.Linger + stuck)) // fails only if writes do too
+	}
 	err := p.flush()
 	p.ended = true
 	p.mu.Unlock()

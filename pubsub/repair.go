@@ -36,6 +36,7 @@ func (p *Publisher) status(b []byte) []byte {
 // control writes a datagram other than fresh data, unlocking p.mu meanwhile.
 func (p *Publisher) control(b []byte) {
 	p.mu.Unlock()
+	p.boundWrite()
 	err := p.conn.write(b, p.to)
 	p.mu.Lock()
 	p.noteWrite(err)
@@ -56,7 +57,7 @@ func (p *Publisher) runHeartbeat() {
 			return
 		}
 		p.mu.Lock()
-		if p.sent != seen {
+		if p.sent != seen && p.absent == nil {
 			seen, interval = p.sent, shortest // data shows the gaps before it as well as a heartbeat would
 		} else {
 			p.heartSlow = true

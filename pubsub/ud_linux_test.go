@@ -5,9 +5,11 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"os"
 	"strconv"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/ringlane/ringlane/internal/labtest"
 	"github.com/ringlane/ringlane/internal/leaktest"
@@ -28,6 +30,34 @@ func TestUDOnModel(t *testing.T) {
 			t.Errorf("subscriber %d: %+v", i, got)
 		}
 	}
+}
+
+func TestUDSubscriberThatDoesNotAnswer(t *testing.T) {
+	leaktest.Check(t)
+	m := model.Start(t)
+	s, err := pubsub.Listen("ud", "127.0.0.1:0", &pubsub.SubscriberConfig{Timeout: patience}, "t")
+	check(t, err)
+	defer s.Close()
+	cfg := pubsub.PublisherConfig{Linger: -1}
+	cfg.Packet.PeerLifetime, cfg.Packet.ResolveTimeout = 100*time.Millisecond, patience
+	p, err := pubsub.Dial("ud", s.LocalAddr().String(), &cfg)
+	check(t, err)
+	defer p.Close()
+
+	const count = 2000 // too many to wait for each
+	m.Cut()
+	time.Sleep(2 * cfg.Packet.PeerLifetime) // makes the next write wait for a look-up
+	for i := range uint64(count) {
+		if err := publish(p, i, i+1, fixed(8)); err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
+			t.Fatal(err)
+		}
+	}
+	if stats := p.Stats(); stats.SendErrors == 0 {
+		t.Errorf("%+v", stats)
+	}
+	m.Mend()
+	expectAll(t, s, 0, count, fixed(8))
+	await(t, "writes to resume", func() bool { return errors.Join(p.Publish("t", nil), p.Flush()) == nil })
 }
 
 const labGroup = "239.255.74.3:7400"
