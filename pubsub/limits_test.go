@@ -2,11 +2,13 @@ package pubsub_test
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"math/rand/v2"
 	"runtime"
 	"slices"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/ringlane/ringlane/pubsub"
@@ -120,6 +122,33 @@ func TestEndedPublishersMakeRoom(t *testing.T) {
 		check(t, p.Close())
 		expect(t, s, "t", string(addr))
 	}
+}
+
+func TestForgottenPublisherIsNotDeliveredTwice(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		n := new(network)
+		s, c := n.subscriber(t, pubsub.SubscriberConfig{MaxPublishers: 1}, "t"), n.node("c", false)
+		for round := range 3 {
+			for id := uint64(1); id <= 2; id++ { // each takes the other's place
+				end := wire.Header{Kind: wire.Status, Flags: wire.Closing, Publisher: id, Name: id, Sequence: 1, Message: 1}
+				if round < 2 {
+					inject(t, c, forge(id, 0, "once"), group)
+				}
+				inject(t, c, wire.Seal(wire.AppendOldest(end.Append(nil), 0)), group)
+				if round == 0 {
+					expect(t, s, "t", "once")
+				}
+				idle, stop := context.WithTimeout(t.Context(), time.Second)
+				m, err := s.Receive(idle)
+				if stop(); !errors.Is(err, context.DeadlineExceeded) {
+					t.Fatalf("round %d: got %q, %v", round, m.Data, err)
+				}
+			}
+		}
+		if stats := s.Stats(); stats.Requests != 0 || stats.Refused != 0 || stats.Publishers != 1 {
+			t.Errorf("%+v", stats)
+		}
+	})
 }
 
 func TestRequestFloodIsBounded(t *testing.T) {

@@ -1,9 +1,14 @@
 package pubsub_test
 
 import (
+	"context"
+	"errors"
 	"fmt"
+	"net"
+	"os"
 	"sync"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/ringlane/ringlane/pubsub"
@@ -157,6 +162,73 @@ func TestRestartedPublisher(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestEarlierRunDoesNotReplaceALaterOne(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		n := new(network)
+		s, p := n.subscriber(t, pubsub.SubscriberConfig{}, "t"), n.publisher(t, "p", pubsub.PublisherConfig{Name: "prices"})
+		n.setDrop(func(d wire.Datagram) bool { return d.Kind == wire.Fragment && d.Sequence == 1 })
+		check(t, publish(p, 0, 1, fixed(3000)))
+		lingering := wire.Header{Kind: wire.Status, Flags: wire.Closing, Publisher: 1, Name: wire.Hash("prices"), Age: time.Hour}
+		inject(t, n.node("earlier", false), wire.Seal(wire.AppendOldest(lingering.Append(nil), 0)), group)
+		synctest.Wait()
+		n.setDrop(nil)
+		expectAll(t, s, 0, 1, fixed(3000))
+		if stats := s.Stats(); stats.Restarts != 0 {
+			t.Errorf("%+v", stats)
+		}
+	})
+}
+
+// awaitLoss receives until a publisher's loss is reported, for as long as ctx lasts.
+func awaitLoss(ctx context.Context, t *testing.T, s *pubsub.Subscriber, publisher uint64, cause pubsub.Cause) {
+	t.Helper()
+	for {
+		_, err := s.Receive(ctx)
+		if loss, ok := errors.AsType[*pubsub.LossError](err); !ok {
+			check(t, err)
+		} else if loss.Publisher == publisher && loss.Cause == cause {
+			return
+		}
+	}
+}
+
+func TestOverdueRequestDelaysNoReport(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		n := new(network)
+		s, c := n.subscriber(t, pubsub.SubscriberConfig{Timeout: 8 * time.Second}, "t"), n.node("p", false)
+		ctx, cancel := context.WithTimeout(t.Context(), 10*time.Second)
+		defer cancel()
+		inject(t, c, forge(1, 0, "and then silence"), group)
+		inject(t, c, forge(2, 1, "after a gap"), group)
+		time.Sleep(7 * time.Second) // the asking stops after 2
+		inject(t, c, forge(2, 2, "restarts the asking"), group)
+		awaitLoss(ctx, t, s, 1, pubsub.Silent)
+	})
+}
+
+// stuck is a connection whose writes time out after a second.
+type stuck struct{ *node }
+
+func (stuck) WriteTo([]byte, net.Addr) (int, error) {
+	time.Sleep(time.Second)
+	return 0, os.ErrDeadlineExceeded
+}
+
+func TestStuckRequestsDelayNoReport(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		n := new(network)
+		s, err := pubsub.NewSubscriber(stuck{n.node("s", true)}, &pubsub.SubscriberConfig{Timeout: 2 * time.Second}, "t")
+		check(t, err)
+		defer s.Close()
+		ctx, cancel := context.WithTimeout(t.Context(), 5*time.Second)
+		defer cancel()
+		p := n.publisher(t, "p", pubsub.PublisherConfig{Heartbeat: 100 * time.Millisecond})
+		n.setDrop(fresh)
+		say(t, p, "t", "lost")
+		awaitLoss(ctx, t, s, p.ID(), pubsub.Unanswered)
+	})
 }
 
 func TestSilentPublisher(t *testing.T) {

@@ -45,8 +45,9 @@ func (s *Subscriber) schedule(st *stream, now time.Duration) {
 	if r.due == 0 {
 		r.due = now + reorderDelay
 	}
-	if r.due < s.timerAt {
-		s.timerAt = r.due
+	// A time in the past would look to tick like a pause of the process.
+	if due := max(r.due, now); due < s.timerAt {
+		s.timerAt = due
 		signal(s.wakeTimer)
 	}
 }
@@ -78,6 +79,7 @@ func (s *Subscriber) runTimer() {
 			if err := s.conn.write(out[i].buffer[:out[i].size], out[i].to); err != nil {
 				s.mu.Lock()
 				s.stats.SendErrors++
+				s.timerAt = max(s.timerAt, s.age()) // waiting for the write was no pause
 				s.mu.Unlock()
 			}
 		}

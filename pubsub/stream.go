@@ -29,6 +29,7 @@ type stream struct {
 	cause    Cause      // of the latest skip, for when its size becomes known
 	lastLoss *LossError // the stream's last queued item, if that is a loss
 
+	started  time.Duration // when the run began, late by the least delay of its datagrams
 	heard    time.Duration // the last datagram
 	advanced time.Duration // the last time that next moved, or nothing was missing
 	joinAge  time.Duration // if not 0, the stream is held until Start tells where it stood at this age
@@ -60,7 +61,7 @@ func (s *Subscriber) handle(d *wire.Datagram, from peer) {
 	if st == nil {
 		return
 	}
-	st.heard, st.silent = now, false
+	st.started, st.heard, st.silent = min(st.started, now-d.Age), now, false
 	next, idle := st.next, !st.missing()
 	switch {
 	case data:

@@ -40,6 +40,7 @@ type Subscriber struct {
 	pending int           // those of them that streams hold
 	horizon time.Duration // a new stream is wanted from this time on
 	timerAt time.Duration // when the timer next looks at the streams
+	former  []*stream     // the latest to give up their places, oldest first
 
 	receiving atomic.Bool // guards cursor
 	cursor    cursor
@@ -256,6 +257,7 @@ func (s *Subscriber) Close() error {
 		s.free(it)
 	}
 	clear(s.streams)
+	s.former = nil
 	signal(s.wakeReceiver)
 	return err
 }
