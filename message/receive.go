@@ -44,6 +44,9 @@ type Message struct {
 	conn  *Conn
 	lease uint64
 	bytes []byte
+	// At 40 bytes it would be copied in overlapping parts, and each copy of a
+	// copy would stall the processor.
+	_ uint64
 }
 
 // Bytes returns the message's contents, which the caller may also modify.
@@ -100,16 +103,8 @@ func (c *Conn) ReceiveBatch(messages []Message) (int, error) {
 	}
 	r.lastLease++
 	r.lease.Store(r.lastLease)
-	for n := 1; ; n++ {
-		messages[n-1] = Message{c, r.lastLease, p}
-		if n == len(messages) {
-			return n, nil
-		}
-		var ok bool
-		if p, ok = r.nextInWindow(); !ok {
-			return n, nil
-		}
-	}
+	messages[0] = Message{conn: c, lease: r.lastLease, bytes: p}
+	return 1 + r.takeInWindow(c, messages[1:]), nil
 }
 
 // release takes back the lent messages. Those in the window stay there until
@@ -163,23 +158,25 @@ func (r *receiver) fail(err error) error {
 	return err
 }
 
-// nextInWindow takes the next message if it is intact, and whole in the window.
-// It leaves everything else to next.
-func (r *receiver) nextInWindow() ([]byte, bool) {
-	rest := r.window[r.taken:]
-	if len(rest) < r.header {
-		return nil, false
+// takeInWindow lends the next messages while they are intact, and whole in the
+// window, and returns their number. It leaves everything else to next.
+func (r *receiver) takeInWindow(c *Conn, messages []Message) (n int) {
+	rest, headerSize := r.window[r.taken:], r.header
+	for ; n < len(messages) && len(rest) >= headerSize; n++ {
+		length := wire.Uint64(rest) ^ plainFrame(0) // huge for any other kind or flags
+		if length > uint64(min(len(rest)-headerSize, r.limit)) {
+			break
+		}
+		p := rest[headerSize:][:length:length]
+		if headerSize == checkedHeader && xxhash.Sum64(p) != wire.Uint64(rest[plainHeader:]) {
+			break
+		}
+		m := &messages[n]
+		m.conn, m.lease, m.bytes = c, r.lastLease, p
+		rest = rest[headerSize+len(p):]
 	}
-	h := parseHeader(rest[:r.header])
-	if h.kind != kindBytes || h.flags&flagMore != 0 || uint64(h.length) > uint64(min(len(rest)-r.header, r.limit)) {
-		return nil, false
-	}
-	p := rest[r.header:][:h.length:h.length]
-	if !r.intact(p, h.sum) {
-		return nil, false
-	}
-	r.taken += r.header + len(p)
-	return p, true
+	r.taken = len(r.window) - len(rest)
+	return n
 }
 
 func (r *receiver) intact(p []byte, sum uint64) bool { return !r.checked() || xxhash.Sum64(p) == sum }

@@ -75,11 +75,13 @@ func (c *Conn) SendBatch(messages [][]byte) error {
 			}
 			total += s.header + len(p)
 		}
-		for _, p := range messages {
-			if err := s.add(p, min(total, batchWindow)); err != nil {
+		for len(messages) > 0 {
+			if err := s.add(messages[0], min(total, batchWindow)); err != nil {
 				return err
 			}
-			total -= s.header + len(p)
+			n, size := s.addInWindow(messages[1:])
+			total -= s.header + len(messages[0]) + size
+			messages = messages[1+n:]
 		}
 		return s.flush()
 	})
@@ -216,6 +218,23 @@ func (s *sender) add(p []byte, window int) error {
 		s.queue(header{length: uint32(len(p)), kind: kindBytes, sum: s.sum(p)})
 	}
 	return err
+}
+
+// addInWindow queues messages while they fit the window, and returns their
+// number and the size of their frames. It is add, with its state in registers.
+func (s *sender) addInWindow(messages [][]byte) (n, size int) {
+	rest, headerSize := s.window[s.queued:], s.header
+	for ; n < len(messages) && headerSize+len(messages[n]) <= len(rest); n++ {
+		p := messages[n]
+		wire.PutUint64(rest, plainFrame(len(p)))
+		if headerSize == checkedHeader {
+			wire.PutUint64(rest[plainHeader:], xxhash.Sum64(p))
+		}
+		rest = rest[headerSize+copy(rest[headerSize:], p):]
+	}
+	size = len(s.window) - s.queued - len(rest)
+	s.queued += size
+	return n, size
 }
 
 func (s *sender) reserve(n int) (space, error) {

@@ -110,6 +110,9 @@ func (h header) put(b []byte) {
 	}
 }
 
+// plainFrame returns the first word of the header of a whole message of n bytes.
+func plainFrame(n int) uint64 { return uint64(n) | uint64(kindBytes)<<32 }
+
 // parseHeader loads each field once, since the peer can change them at any time.
 func parseHeader(b []byte) header {
 	word := wire.Uint64(b)
