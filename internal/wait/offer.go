@@ -19,7 +19,12 @@ const (
 	offerWhilePrompt   = 100 * time.Microsecond
 	offerWhileYielding = time.Millisecond
 	offerWhileOverdue  = 20 * time.Microsecond
-	overdue            = 50 * time.Microsecond
+	overdue            = 80 * time.Microsecond
+
+	// moveEvery is how often a spinner that shares its core with its peer sleeps
+	// once. The kernel looks for an idle core when it wakes a thread, but takes
+	// many milliseconds to move one that is running.
+	moveEvery = time.Millisecond
 
 	// ranOthers is the least time that an offer takes when it is taken up.
 	ranOthers = 1500 * time.Nanosecond
@@ -40,6 +45,7 @@ type offers struct {
 	last    atomic.Int64
 	wary    atomic.Int64 // until when another loss begins a rest
 	restEnd atomic.Int64
+	moved   atomic.Int64
 	// taken says that the last offer was taken up while the process has one
 	// core, so that the peer probably cannot run until the next.
 	taken atomic.Bool
@@ -72,6 +78,15 @@ func (o *offers) lost(from, to time.Duration) {
 		o.restEnd.Store(int64(to))
 	}
 	o.wary.Store(int64(to + lossesApart))
+}
+
+// mayMove reports whether it is time to sleep, in the hope of waking on another core.
+func (o *offers) mayMove(now time.Duration) bool {
+	if oneCore || int64(now-moveEvery) < o.moved.Load() {
+		return false
+	}
+	o.moved.Store(int64(now))
+	return true
 }
 
 // resting reports whether the host is too busy for spinning to pay.

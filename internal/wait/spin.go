@@ -85,6 +85,10 @@ func (w *Waiter) Wait() bool {
 		w.skip--
 		return false
 	}
+	if w.crowded && w.policy.mode != Busy && host.mayMove(clock()) {
+		w.crowded = false
+		return false
+	}
 	// A burst would only delay goroutines that are waiting for their turn.
 	if w.trust >= trusted && spinners.count.Load() == 0 && w.meetPromptly() {
 		return true

@@ -79,6 +79,18 @@ func TestABusyHostStopsSpinningForAWhile(t *testing.T) {
 	}
 }
 
+func TestASpinnerLeavesACrowdedCore(t *testing.T) {
+	if oneCore || !quotaAllowsSpinning() {
+		t.Skip("needs two cores")
+	}
+	w := policy(t, Adaptive).Waiter(condition(func() bool { return true }))
+	w.trust, w.crowded = trusted, true
+	host.moved.Store(math.MinInt64)
+	if w.Wait() || !w.Wait() {
+		t.Error("want one sleep, and then none")
+	}
+}
+
 func TestSeatsTellWhetherACoreIsShared(t *testing.T) {
 	var a, b atomic.Uint32
 	ours, theirs := Seats{Own: &a, Peer: &b}, Seats{Own: &b, Peer: &a}
