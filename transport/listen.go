@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"math"
 	"net"
 	"syscall"
 	"time"
@@ -12,7 +13,7 @@ import (
 const (
 	defaultBacklog      = 4096
 	maxBacklog          = 1 << 20
-	defaultBacklogBytes = 1 << 30
+	defaultBacklogBytes = min(2<<30, math.MaxInt)
 	portTries           = 8
 )
 
@@ -29,7 +30,7 @@ type ListenConfig struct {
 	Backlog int
 
 	// BacklogBytes bounds the same connections by the size of their rings, which
-	// is the most memory that they can hold. The default is 1 GiB, which is
+	// is the most memory that they can hold. The default is 2 GiB, which is
 	// 1,024 shm connections of the default size.
 	BacklogBytes int
 

@@ -53,7 +53,7 @@ type Options struct {
 
 	// RingSize is the bytes buffered in each direction: a power of two from
 	// [MinRingSize] to [MaxRingSize]. On shm the dialer's setting counts, and
-	// the default is 512 KiB. On rdma it is an upper bound, of at most 2 MiB:
+	// the default is 1 MiB. On rdma it is an upper bound, of at most 2 MiB:
 	// rings shrink as locked memory runs low.
 	RingSize int
 

@@ -21,7 +21,7 @@ import (
 
 // The sizes of a ring.
 const (
-	DefaultRing = 512 << 10
+	DefaultRing = 1 << 20 // half as much stays in some cores' own cache, where the peer reads it a quarter slower
 	MinRing     = 32 << 10
 	MaxRing     = 64 << 20
 )
