@@ -120,7 +120,7 @@ func (s spec) driver() (driver, bool) {
 	}
 	if rival := s.link().rival; rival != nil {
 		d, ok := rival[s.Test]
-		return d, ok && s.Conns == 1 && s.Pace == 0
+		return d, ok && (s.Conns == 1 || s.Test == "crowd") && s.Pace == 0 // a crowd has one that is busy
 	}
 	return s.test().driver, s.test().datagrams == s.link().datagrams
 }

@@ -20,6 +20,7 @@ import (
 // buffer on one core and out of it on another.
 var machineDrivers = map[string]driver{
 	"latency": {bareClient((*bare).ping), bareServer((*bare).pong)},
+	"crowd":   {bareClient((*bare).ping), bareServer((*bare).pong)},
 	"bulk":    {bareClient((*bare).copyIn), bareServer((*bare).copyOut)},
 }
 
