@@ -14,7 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/ringlane/ringlane/cm"
-	"github.com/ringlane/ringlane/internal/labtest"
+	"github.com/ringlane/ringlane/internal/testing/labtest"
 	"github.com/ringlane/ringlane/verbs"
 )
 

@@ -13,8 +13,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/ringlane/ringlane/cm"
-	"github.com/ringlane/ringlane/cm/internal/clayout"
 	"github.com/ringlane/ringlane/internal/abi"
+	"github.com/ringlane/ringlane/internal/testing/clayout"
 	"github.com/ringlane/ringlane/verbs"
 )
 

@@ -12,7 +12,7 @@ import (
 
 	"github.com/ringlane/ringlane/cm"
 	"github.com/ringlane/ringlane/cm/sa"
-	"github.com/ringlane/ringlane/internal/labtest"
+	"github.com/ringlane/ringlane/internal/testing/labtest"
 	"github.com/ringlane/ringlane/verbs"
 )
 

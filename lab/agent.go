@@ -11,8 +11,8 @@ import (
 	"path/filepath"
 	"time"
 
-	"github.com/ringlane/ringlane/internal/labtest/agent"
-	"github.com/ringlane/ringlane/internal/proctest"
+	"github.com/ringlane/ringlane/internal/testing/labtest/agent"
+	"github.com/ringlane/ringlane/internal/testing/proctest"
 )
 
 const idleLimit = 30 * time.Minute

@@ -19,7 +19,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/ringlane/ringlane/internal/labtest/agent"
+	"github.com/ringlane/ringlane/internal/testing/labtest/agent"
 )
 
 //go:embed rdmavm guest

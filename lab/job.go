@@ -15,7 +15,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/ringlane/ringlane/internal/proctest"
+	"github.com/ringlane/ringlane/internal/testing/proctest"
 )
 
 const (

@@ -21,7 +21,7 @@ func TestJudge(t *testing.T) {
 }
 
 func TestFindPackages(t *testing.T) {
-	pkgs, err := findPackages(t.Context(), []string{"../internal/labtest/...", "../internal/leaktest"}, "^TestLab/sub")
+	pkgs, err := findPackages(t.Context(), []string{"../internal/testing/labtest/...", "../internal/testing/leaktest"}, "^TestLab/sub")
 	if err != nil || len(pkgs) != 1 || pkgs[0].binary() != "labtest.test" {
 		t.Errorf("got %v, %v; want labtest alone", pkgs, err)
 	}

@@ -14,7 +14,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/ringlane/ringlane/internal/proctest"
+	"github.com/ringlane/ringlane/internal/testing/proctest"
 )
 
 // runTests builds everything before it takes its turn on the guests.

@@ -5,7 +5,7 @@ package message
 import (
 	"testing"
 
-	st "github.com/ringlane/ringlane/internal/streamtest"
+	st "github.com/ringlane/ringlane/internal/testing/streamtest"
 )
 
 func TestSteadyAllocs(t *testing.T) {

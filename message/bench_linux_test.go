@@ -9,7 +9,7 @@ import (
 	"testing"
 	"time"
 
-	st "github.com/ringlane/ringlane/internal/streamtest"
+	st "github.com/ringlane/ringlane/internal/testing/streamtest"
 )
 
 // versus times two operations in alternation, between two processes. It reports

@@ -13,7 +13,7 @@ import (
 	"testing"
 	"time"
 
-	st "github.com/ringlane/ringlane/internal/streamtest"
+	st "github.com/ringlane/ringlane/internal/testing/streamtest"
 )
 
 func testSizes(t *testing.T, l st.Link) {

@@ -10,7 +10,7 @@ import (
 	"testing"
 
 	"github.com/ringlane/ringlane/internal/handover"
-	st "github.com/ringlane/ringlane/internal/streamtest"
+	st "github.com/ringlane/ringlane/internal/testing/streamtest"
 )
 
 // A script is a connection that plays back what a peer sent.

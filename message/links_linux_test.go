@@ -15,9 +15,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/ringlane/ringlane/internal/handover"
-	"github.com/ringlane/ringlane/internal/labtest"
-	"github.com/ringlane/ringlane/internal/model"
-	st "github.com/ringlane/ringlane/internal/streamtest"
+	"github.com/ringlane/ringlane/internal/testing/labtest"
+	"github.com/ringlane/ringlane/internal/testing/model"
+	st "github.com/ringlane/ringlane/internal/testing/streamtest"
 	"github.com/ringlane/ringlane/message/internal/pool"
 	"github.com/ringlane/ringlane/transport"
 	"github.com/ringlane/ringlane/verbs"

@@ -10,9 +10,9 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/ringlane/ringlane/internal/labtest"
-	"github.com/ringlane/ringlane/internal/proctest"
-	st "github.com/ringlane/ringlane/internal/streamtest"
+	"github.com/ringlane/ringlane/internal/testing/labtest"
+	"github.com/ringlane/ringlane/internal/testing/proctest"
+	st "github.com/ringlane/ringlane/internal/testing/streamtest"
 )
 
 // server listens on a link and a host, and runs one of the scripts with a size.

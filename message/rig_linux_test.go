@@ -8,10 +8,10 @@ import (
 	"testing"
 	"time"
 
-	"github.com/ringlane/ringlane/internal/labtest"
-	"github.com/ringlane/ringlane/internal/model"
-	"github.com/ringlane/ringlane/internal/proctest"
-	st "github.com/ringlane/ringlane/internal/streamtest"
+	"github.com/ringlane/ringlane/internal/testing/labtest"
+	"github.com/ringlane/ringlane/internal/testing/model"
+	"github.com/ringlane/ringlane/internal/testing/proctest"
+	st "github.com/ringlane/ringlane/internal/testing/streamtest"
 )
 
 func TestMain(m *testing.M) { proctest.Main(m) }

@@ -4,7 +4,7 @@ import (
 	"net"
 	"testing"
 
-	"github.com/ringlane/ringlane/internal/leaktest"
+	"github.com/ringlane/ringlane/internal/testing/leaktest"
 	"github.com/ringlane/ringlane/pubsub"
 	"github.com/ringlane/ringlane/transport"
 )

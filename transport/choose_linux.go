@@ -12,9 +12,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/ringlane/ringlane/transport/internal/fault"
 	"github.com/ringlane/ringlane/transport/internal/hostnet"
-	"github.com/ringlane/ringlane/transport/internal/rdma"
+	"github.com/ringlane/ringlane/transport/internal/link/rdma"
+	"github.com/ringlane/ringlane/transport/internal/reason"
 )
 
 // requiredPatience is the wait for an answer when there is no TCP to fall back to.
@@ -191,13 +191,13 @@ func (c *choice) newTarget(network, address string, socket syscall.RawConn) (*ta
 	case !c.allowed[LinkSHM] && !c.allowed[LinkRDMA]:
 		return t, errDisabled
 	case t.to.Addr().Zone() != "" || t.from.Addr().Zone() != "":
-		return t, fault.New(fault.Unsupported, "%w: the address has a zone (use one that is not link-local)", errors.ErrUnsupported)
+		return t, reason.New(reason.Unsupported, "%w: the address has a zone (use one that is not link-local)", errors.ErrUnsupported)
 	case (c.user.Control != nil || c.user.ControlContext != nil) && isSteered(socket):
-		return t, fault.New(fault.Unsupported, "%w: Dialer.Control steers the socket by mark or device, which only TCP obeys (leave those unset)", errors.ErrUnsupported)
+		return t, reason.New(reason.Unsupported, "%w: Dialer.Control steers the socket by mark or device, which only TCP obeys (leave those unset)", errors.ErrUnsupported)
 	}
 	var err error
 	if t.route, err = hostnet.RouteTo(t.to.Addr()); err != nil {
-		return t, fault.New(fault.Route, "%w", err)
+		return t, reason.New(reason.Route, "%w", err)
 	}
 	if from := t.from.Addr(); !from.IsValid() || from.IsUnspecified() {
 		t.from = netip.AddrPortFrom(t.route.Source, t.from.Port())
@@ -247,7 +247,7 @@ func (t *target) bind() (err error) {
 		return closed
 	}
 	if err != nil {
-		return fault.Syscall("bind", err)
+		return reason.Syscall("bind", err)
 	}
 	switch address := address.(type) {
 	case *unix.SockaddrInet4:

@@ -5,8 +5,8 @@ import (
 	"net"
 
 	"github.com/ringlane/ringlane/internal/handover"
-	"github.com/ringlane/ringlane/transport/internal/rdma"
-	"github.com/ringlane/ringlane/transport/internal/shm"
+	"github.com/ringlane/ringlane/transport/internal/link/rdma"
+	"github.com/ringlane/ringlane/transport/internal/link/shm"
 	"github.com/ringlane/ringlane/transport/internal/stream"
 )
 

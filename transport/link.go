@@ -3,7 +3,7 @@ package transport
 import (
 	"strconv"
 
-	"github.com/ringlane/ringlane/transport/internal/fault"
+	"github.com/ringlane/ringlane/transport/internal/reason"
 )
 
 // A Link is what carries a connection's bytes.
@@ -47,31 +47,31 @@ type Reason string
 // The reasons.
 const (
 	// ReasonDisabled: the options or RINGLANE_LINKS rule the link out.
-	ReasonDisabled = Reason(fault.Disabled)
+	ReasonDisabled = Reason(reason.Disabled)
 	// ReasonUnsupported: the system, the device or a dial option does not allow it.
-	ReasonUnsupported = Reason(fault.Unsupported)
+	ReasonUnsupported = Reason(reason.Unsupported)
 	// ReasonRoute: the link does not reach that address.
-	ReasonRoute = Reason(fault.Route)
+	ReasonRoute = Reason(reason.Route)
 	// ReasonNoDevice: this host has no usable RDMA device.
-	ReasonNoDevice = Reason(fault.NoDevice)
+	ReasonNoDevice = Reason(reason.NoDevice)
 	// ReasonPermission: this process may not use the device or a system call.
-	ReasonPermission = Reason(fault.Permission)
+	ReasonPermission = Reason(reason.Permission)
 	// ReasonLockedMemory: this process may not pin enough memory.
-	ReasonLockedMemory = Reason(fault.LockedMemory)
+	ReasonLockedMemory = Reason(reason.LockedMemory)
 	// ReasonLimit: one side is out of descriptors, mappings, queue pairs or backlog.
-	ReasonLimit = Reason(fault.Limit)
+	ReasonLimit = Reason(reason.Limit)
 	// ReasonPeer: the peer does not offer the link.
-	ReasonPeer = Reason(fault.Peer)
+	ReasonPeer = Reason(reason.Peer)
 	// ReasonVersion: the peer speaks another version of the protocol.
-	ReasonVersion = Reason(fault.Version)
+	ReasonVersion = Reason(reason.Version)
 	// ReasonUntrusted: what answered could not be shown to own the TCP port.
-	ReasonUntrusted = Reason(fault.Untrusted)
+	ReasonUntrusted = Reason(reason.Untrusted)
 	// ReasonTimeout: the peer did not answer in time.
-	ReasonTimeout = Reason(fault.Timeout)
+	ReasonTimeout = Reason(reason.Timeout)
 	// ReasonSelfTest: the RDMA device failed its loopback test.
-	ReasonSelfTest = Reason(fault.SelfTest)
+	ReasonSelfTest = Reason(reason.SelfTest)
 	// ReasonFailed: anything else.
-	ReasonFailed = Reason(fault.Failed)
+	ReasonFailed = Reason(reason.Failed)
 )
 
 // A LinkError says why a link could not be used, and how to cure that.
@@ -82,7 +82,7 @@ type LinkError struct {
 }
 
 func linkError(link Link, err error) *LinkError {
-	return &LinkError{Link: link, Reason: Reason(fault.KindOf(err)), Err: err}
+	return &LinkError{Link: link, Reason: Reason(reason.KindOf(err)), Err: err}
 }
 
 // Error returns the link's name, the cause and the cure.

@@ -7,11 +7,11 @@ import (
 	"errors"
 	"net"
 
-	"github.com/ringlane/ringlane/transport/internal/fault"
+	"github.com/ringlane/ringlane/transport/internal/reason"
 )
 
 func needLinux() []*LinkError {
-	err := fault.New(fault.Unsupported, "%w: it needs Linux (use the \"tcp\" network)", errors.ErrUnsupported)
+	err := reason.New(reason.Unsupported, "%w: it needs Linux (use the \"tcp\" network)", errors.ErrUnsupported)
 	return []*LinkError{linkError(LinkSHM, err), linkError(LinkRDMA, err)}
 }
 

@@ -5,7 +5,7 @@ package transport_test
 import (
 	"testing"
 
-	"github.com/ringlane/ringlane/internal/proctest"
+	"github.com/ringlane/ringlane/internal/testing/proctest"
 )
 
 func TestMain(m *testing.M) { proctest.Main(m) }

@@ -9,7 +9,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/ringlane/ringlane/transport/internal/fault"
+	"github.com/ringlane/ringlane/transport/internal/reason"
 )
 
 // A WaitMode is how a blocked Read or Write on a fast link passes the time.
@@ -125,7 +125,7 @@ func (s *settings) allow(links []Link) error {
 		s.allowed[link] = text == "" || permitted[link]
 	}
 	if s.allowed == [linkCount]bool{} {
-		return linkError(links[0], fault.New(fault.Disabled, "RINGLANE_LINKS=%q rules it out (add it there)", text))
+		return linkError(links[0], reason.New(reason.Disabled, "RINGLANE_LINKS=%q rules it out (add it there)", text))
 	}
 	return nil
 }
@@ -166,4 +166,4 @@ func (s *settings) readEnvironment() (err error) {
 	return nil
 }
 
-var errDisabled = fault.New(fault.Disabled, "turned off (add it to Options.Links and RINGLANE_LINKS, or leave those unset)")
+var errDisabled = reason.New(reason.Disabled, "turned off (add it to Options.Links and RINGLANE_LINKS, or leave those unset)")

@@ -11,7 +11,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/ringlane/ringlane/transport/internal/packet"
+	"github.com/ringlane/ringlane/transport/internal/datagram"
 )
 
 // Packet is one datagram of a batch. It has three fields:
@@ -19,7 +19,7 @@ import (
 //	Data      []byte         // the payload
 //	Addr      netip.AddrPort // the sender after a read, the destination for a write
 //	Truncated bool           // ReadBatch had to cut the datagram to fit Data
-type Packet = packet.Packet
+type Packet = datagram.Packet
 
 // PacketConn is the [net.PacketConn] that [ListenPacket] and [ListenMulticast]
 // return, on every network. As with UDP, a datagram arrives whole or not at all,
@@ -28,7 +28,7 @@ type Packet = packet.Packet
 // Its methods may be called concurrently, but a loan from BorrowBatch or Reserve
 // belongs to one goroutine at a time. Only ReadFrom allocates, for its address.
 type PacketConn struct {
-	link    packet.Link
+	link    datagram.Link
 	network string
 	local   *net.UDPAddr
 	closed  atomic.Bool
@@ -147,7 +147,7 @@ func (c *PacketConn) WriteTo(b []byte, addr net.Addr) (int, error) {
 func (c *PacketConn) WriteToAddrPort(b []byte, to netip.AddrPort) (int, error) {
 	err := checkDestination(to)
 	if err == nil {
-		err = c.link.Write(b, packet.Unmap(to))
+		err = c.link.Write(b, datagram.Unmap(to))
 	}
 	if err != nil {
 		return 0, c.writeError(to, err)
@@ -206,7 +206,7 @@ func (c *PacketConn) Commit(n int, to netip.AddrPort) error {
 	case n < 0 || n > c.loan.size:
 		err = fmt.Errorf("%w: cannot commit %d bytes of the %d reserved", syscall.EINVAL, n, c.loan.size)
 	case err == nil:
-		err = c.link.Commit(n, packet.Unmap(to))
+		err = c.link.Commit(n, datagram.Unmap(to))
 	}
 	if err != nil {
 		return c.writeError(to, err)
@@ -222,7 +222,7 @@ func (c *PacketConn) MaxPayload(to netip.AddrPort) (n int, err error) {
 	if c.closed.Load() {
 		err = net.ErrClosed
 	} else if err = checkDestination(to); err == nil {
-		n, err = c.link.MaxPayload(packet.Unmap(to))
+		n, err = c.link.MaxPayload(datagram.Unmap(to))
 	}
 	if err != nil {
 		return 0, c.opError("route", net.UDPAddrFromAddrPort(to), err)

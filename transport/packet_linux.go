@@ -8,11 +8,11 @@ import (
 	"slices"
 	"time"
 
-	"github.com/ringlane/ringlane/transport/internal/packet"
-	"github.com/ringlane/ringlane/transport/internal/ud"
+	"github.com/ringlane/ringlane/transport/internal/datagram"
+	"github.com/ringlane/ringlane/transport/internal/datagram/ud"
 )
 
-func (cfg *PacketConfig) listenUD(ctx context.Context, address string) (packet.Link, error) {
+func (cfg *PacketConfig) listenUD(ctx context.Context, address string) (datagram.Link, error) {
 	host, service, err := net.SplitHostPort(cmp.Or(address, ":0"))
 	if err != nil {
 		return nil, err
@@ -37,7 +37,7 @@ func (cfg *PacketConfig) listenUD(ctx context.Context, address string) (packet.L
 	return ud.Listen(ctx, local, cfg.ud())
 }
 
-func (cfg *PacketConfig) listenMulticastUD(ctx context.Context, group netip.AddrPort) (packet.Link, error) {
+func (cfg *PacketConfig) listenMulticastUD(ctx context.Context, group netip.AddrPort) (datagram.Link, error) {
 	return ud.ListenMulticast(ctx, group, cfg.ud())
 }
 

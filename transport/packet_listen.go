@@ -11,8 +11,8 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/ringlane/ringlane/transport/internal/packet"
-	"github.com/ringlane/ringlane/transport/internal/udp"
+	"github.com/ringlane/ringlane/transport/internal/datagram"
+	"github.com/ringlane/ringlane/transport/internal/datagram/udp"
 )
 
 // PacketConfig holds the options of a [PacketConn]. The zero value works.
@@ -84,7 +84,7 @@ func asNetPacketConn(c *PacketConn, err error) (net.PacketConn, error) {
 // ListenPacket is the function [ListenPacket] with options. The context bounds
 // the set-up only.
 func (cfg *PacketConfig) ListenPacket(ctx context.Context, network, address string) (*PacketConn, error) {
-	return cfg.open(network, nil, func() (packet.Link, error) {
+	return cfg.open(network, nil, func() (datagram.Link, error) {
 		if network == "ud" {
 			return cfg.listenUD(ctx, address)
 		}
@@ -98,7 +98,7 @@ func (cfg *PacketConfig) ListenMulticast(ctx context.Context, network string, gr
 	if group == nil {
 		return nil, &net.OpError{Op: "listen", Net: network, Err: fmt.Errorf("%w: no group given", syscall.EINVAL)}
 	}
-	return cfg.open(network, group, func() (packet.Link, error) {
+	return cfg.open(network, group, func() (datagram.Link, error) {
 		if !group.IP.IsMulticast() || group.Port < 1 || group.Port > 65535 {
 			return nil, fmt.Errorf("%w: a group needs a multicast address and a port, such as 239.1.2.3:7400", syscall.EINVAL)
 		}
@@ -117,8 +117,8 @@ func (cfg *PacketConfig) ListenMulticast(ctx context.Context, network string, gr
 	})
 }
 
-func (cfg *PacketConfig) open(network string, addr net.Addr, listen func() (packet.Link, error)) (*PacketConn, error) {
-	var link packet.Link
+func (cfg *PacketConfig) open(network string, addr net.Addr, listen func() (datagram.Link, error)) (*PacketConn, error) {
+	var link datagram.Link
 	err := cfg.check(network)
 	if err == nil {
 		link, err = listen()
@@ -131,7 +131,7 @@ func (cfg *PacketConfig) open(network string, addr net.Addr, listen func() (pack
 	}
 	c := &PacketConn{link: link, network: network, local: net.UDPAddrFromAddrPort(link.LocalAddr())}
 	if network == "ud" { // package net sees to a socket
-		c.cleanup = runtime.AddCleanup(c, func(link packet.Link) {
+		c.cleanup = runtime.AddCleanup(c, func(link datagram.Link) {
 			go link.Close() // it may linger, and nobody is left to tell
 		}, link)
 	}

@@ -14,9 +14,9 @@ import (
 	"time"
 
 	"github.com/ringlane/ringlane/cm"
-	"github.com/ringlane/ringlane/internal/labtest"
-	"github.com/ringlane/ringlane/internal/leaktest"
-	"github.com/ringlane/ringlane/internal/proctest"
+	"github.com/ringlane/ringlane/internal/testing/labtest"
+	"github.com/ringlane/ringlane/internal/testing/leaktest"
+	"github.com/ringlane/ringlane/internal/testing/proctest"
 	"github.com/ringlane/ringlane/transport"
 	"github.com/ringlane/ringlane/verbs"
 )

@@ -9,8 +9,8 @@ import (
 
 	"github.com/ringlane/ringlane/internal/abi"
 	"github.com/ringlane/ringlane/internal/kernel"
-	"github.com/ringlane/ringlane/internal/model"
-	st "github.com/ringlane/ringlane/internal/streamtest"
+	"github.com/ringlane/ringlane/internal/testing/model"
+	st "github.com/ringlane/ringlane/internal/testing/streamtest"
 	"github.com/ringlane/ringlane/transport"
 )
 

@@ -8,8 +8,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/ringlane/ringlane/transport/internal/fault"
-	"github.com/ringlane/ringlane/transport/internal/rdma"
+	"github.com/ringlane/ringlane/transport/internal/link/rdma"
+	"github.com/ringlane/ringlane/transport/internal/reason"
 	"github.com/ringlane/ringlane/transport/internal/tcp"
 )
 
@@ -17,7 +17,7 @@ func (s *settings) rdmaOptions() rdma.Options {
 	return rdma.Options{RingSize: s.RingSize, Mode: s.waitMode(), Cores: s.PollCores, Optional: s.allowed[LinkTCP]}
 }
 
-var errPublic = fault.New(fault.Route, "the address is neither on-link nor private, so RDMA was not tried (dial the \"rdma\" network to insist)")
+var errPublic = reason.New(reason.Route, "the address is neither on-link nor private, so RDMA was not tried (dial the \"rdma\" network to insist)")
 
 // offerRDMA connects over RDMA, ahead of the target's TCP connection.
 func (c *choice) offerRDMA(ctx context.Context, t *target) error {

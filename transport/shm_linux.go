@@ -7,8 +7,8 @@ import (
 	"net/netip"
 
 	"github.com/ringlane/ringlane/internal/wait"
-	"github.com/ringlane/ringlane/transport/internal/fault"
-	"github.com/ringlane/ringlane/transport/internal/shm"
+	"github.com/ringlane/ringlane/transport/internal/link/shm"
+	"github.com/ringlane/ringlane/transport/internal/reason"
 )
 
 // localPatience is how many handshake timeouts a local listener gets.
@@ -45,14 +45,14 @@ func (s *settings) dialPath(ctx context.Context, path string) (*endpoint, error)
 	return shmEndpoint(&c), nil
 }
 
-var errRemote = fault.New(fault.Route, "the address is not this host's (shared memory needs one host and network namespace, or a socket path)")
+var errRemote = reason.New(reason.Route, "the address is not this host's (shared memory needs one host and network namespace, or a socket path)")
 
 func (s *settings) dialSHM(ctx context.Context, t *target) (*endpoint, error) {
 	switch {
 	case !t.route.Local:
 		return nil, errRemote
 	case t.from.Port() != 0:
-		return nil, fault.New(fault.Unsupported, "%w: shared memory binds no source port (leave the port of Dialer.LocalAddr 0)", errors.ErrUnsupported)
+		return nil, reason.New(reason.Unsupported, "%w: shared memory binds no source port (leave the port of Dialer.LocalAddr 0)", errors.ErrUnsupported)
 	}
 	ctx, cancel := context.WithTimeout(ctx, s.patience(ctx, localPatience))
 	defer cancel()

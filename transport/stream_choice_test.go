@@ -19,7 +19,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/ringlane/ringlane/cm"
-	st "github.com/ringlane/ringlane/internal/streamtest"
+	st "github.com/ringlane/ringlane/internal/testing/streamtest"
 	"github.com/ringlane/ringlane/transport"
 	"github.com/ringlane/ringlane/verbs"
 )

@@ -9,7 +9,7 @@ import (
 	"path/filepath"
 	"testing"
 
-	st "github.com/ringlane/ringlane/internal/streamtest"
+	st "github.com/ringlane/ringlane/internal/testing/streamtest"
 	"github.com/ringlane/ringlane/transport"
 )
 

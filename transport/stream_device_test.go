@@ -8,7 +8,7 @@ import (
 	"testing"
 	"time"
 
-	st "github.com/ringlane/ringlane/internal/streamtest"
+	st "github.com/ringlane/ringlane/internal/testing/streamtest"
 	"github.com/ringlane/ringlane/transport"
 )
 

@@ -10,7 +10,7 @@ import (
 	"syscall"
 	"testing"
 
-	st "github.com/ringlane/ringlane/internal/streamtest"
+	st "github.com/ringlane/ringlane/internal/testing/streamtest"
 	"github.com/ringlane/ringlane/transport"
 )
 

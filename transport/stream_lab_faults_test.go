@@ -10,8 +10,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/ringlane/ringlane/internal/labtest"
-	st "github.com/ringlane/ringlane/internal/streamtest"
+	"github.com/ringlane/ringlane/internal/testing/labtest"
+	st "github.com/ringlane/ringlane/internal/testing/streamtest"
 )
 
 // watchful lets a connection notice a silent host within a few seconds.

@@ -13,9 +13,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/ringlane/ringlane/internal/labtest"
-	"github.com/ringlane/ringlane/internal/proctest"
-	st "github.com/ringlane/ringlane/internal/streamtest"
+	"github.com/ringlane/ringlane/internal/testing/labtest"
+	"github.com/ringlane/ringlane/internal/testing/proctest"
+	st "github.com/ringlane/ringlane/internal/testing/streamtest"
 	"github.com/ringlane/ringlane/transport"
 )
 

@@ -14,9 +14,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/ringlane/ringlane/internal/leaktest"
-	"github.com/ringlane/ringlane/internal/proctest"
-	st "github.com/ringlane/ringlane/internal/streamtest"
+	"github.com/ringlane/ringlane/internal/testing/leaktest"
+	"github.com/ringlane/ringlane/internal/testing/proctest"
+	st "github.com/ringlane/ringlane/internal/testing/streamtest"
 )
 
 // fallible lists the system calls that set up a connection, and that the Go runtime can do without.

@@ -5,8 +5,8 @@ package transport_test
 import (
 	"testing"
 
-	"github.com/ringlane/ringlane/internal/model"
-	st "github.com/ringlane/ringlane/internal/streamtest"
+	"github.com/ringlane/ringlane/internal/testing/model"
+	st "github.com/ringlane/ringlane/internal/testing/streamtest"
 	"github.com/ringlane/ringlane/transport"
 )
 

@@ -5,7 +5,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/ringlane/ringlane/internal/streamtest"
+	"github.com/ringlane/ringlane/internal/testing/streamtest"
 )
 
 func TestTraceSeesOutcomeOfDial(t *testing.T) {

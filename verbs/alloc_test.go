@@ -5,7 +5,7 @@ package verbs_test
 import (
 	"testing"
 
-	"github.com/ringlane/ringlane/verbs/internal/verbstest"
+	"github.com/ringlane/ringlane/internal/testing/verbstest"
 )
 
 func TestLabNoAllocation(t *testing.T) { verbstest.NoAllocation(t, "rxe") }

@@ -14,11 +14,11 @@ import (
 
 	"github.com/ringlane/ringlane/internal/abi"
 	"github.com/ringlane/ringlane/internal/kernel"
-	"github.com/ringlane/ringlane/internal/leaktest"
-	"github.com/ringlane/ringlane/internal/model"
+	"github.com/ringlane/ringlane/internal/testing/leaktest"
+	"github.com/ringlane/ringlane/internal/testing/model"
+	"github.com/ringlane/ringlane/internal/testing/verbstest"
 	"github.com/ringlane/ringlane/verbs"
 	"github.com/ringlane/ringlane/verbs/conformance"
-	"github.com/ringlane/ringlane/verbs/internal/verbstest"
 )
 
 // listing is a kernel whose devices cannot be opened.

@@ -9,7 +9,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/ringlane/ringlane/internal/leaktest"
+	"github.com/ringlane/ringlane/internal/testing/leaktest"
 	"github.com/ringlane/ringlane/verbs/provider"
 )
 

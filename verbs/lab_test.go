@@ -10,12 +10,12 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/ringlane/ringlane/internal/labtest"
-	"github.com/ringlane/ringlane/internal/leaktest"
-	"github.com/ringlane/ringlane/internal/proctest"
+	"github.com/ringlane/ringlane/internal/testing/labtest"
+	"github.com/ringlane/ringlane/internal/testing/leaktest"
+	"github.com/ringlane/ringlane/internal/testing/proctest"
+	"github.com/ringlane/ringlane/internal/testing/verbstest"
 	"github.com/ringlane/ringlane/verbs"
 	"github.com/ringlane/ringlane/verbs/conformance"
-	"github.com/ringlane/ringlane/verbs/internal/verbstest"
 )
 
 func TestMain(m *testing.M) { proctest.Main(m) }

@@ -12,8 +12,8 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/ringlane/ringlane/cm/internal/clayout"
 	"github.com/ringlane/ringlane/cm/sa"
+	"github.com/ringlane/ringlane/internal/testing/clayout"
 )
 
 var (

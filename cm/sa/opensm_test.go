@@ -19,7 +19,7 @@ import (
 	"time"
 
 	"github.com/ringlane/ringlane/cm/sa"
-	"github.com/ringlane/ringlane/internal/proctest"
+	"github.com/ringlane/ringlane/internal/testing/proctest"
 	"github.com/ringlane/ringlane/verbs"
 )
 

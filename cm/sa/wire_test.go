@@ -9,8 +9,8 @@ import (
 	"reflect"
 	"testing"
 
-	"github.com/ringlane/ringlane/cm/internal/clayout"
 	"github.com/ringlane/ringlane/cm/sa"
+	"github.com/ringlane/ringlane/internal/testing/clayout"
 )
 
 func marshal(t testing.TB, v encoding.BinaryMarshaler) []byte {

@@ -20,9 +20,9 @@ import (
 
 	"github.com/ringlane/ringlane/internal/abi"
 	"github.com/ringlane/ringlane/internal/kernel"
-	"github.com/ringlane/ringlane/internal/leaktest"
-	"github.com/ringlane/ringlane/internal/model"
-	"github.com/ringlane/ringlane/internal/proctest"
+	"github.com/ringlane/ringlane/internal/testing/leaktest"
+	"github.com/ringlane/ringlane/internal/testing/model"
+	"github.com/ringlane/ringlane/internal/testing/proctest"
 	"github.com/ringlane/ringlane/transport"
 	"github.com/ringlane/ringlane/verbs/conformance"
 )

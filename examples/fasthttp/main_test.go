@@ -6,7 +6,7 @@ import (
 	"testing"
 
 	"github.com/ringlane/ringlane/examples/internal/exampletest"
-	"github.com/ringlane/ringlane/internal/proctest"
+	"github.com/ringlane/ringlane/internal/testing/proctest"
 )
 
 const output = `/echo: 64 bytes echoed as request 1 of its connection

@@ -6,7 +6,7 @@ import (
 	"testing"
 
 	"github.com/ringlane/ringlane/examples/internal/exampletest"
-	"github.com/ringlane/ringlane/internal/proctest"
+	"github.com/ringlane/ringlane/internal/testing/proctest"
 )
 
 const output = `unary: 1048576 bytes echoed under tls

@@ -6,7 +6,7 @@ import (
 	"testing"
 
 	"github.com/ringlane/ringlane/examples/internal/exampletest"
-	"github.com/ringlane/ringlane/internal/proctest"
+	"github.com/ringlane/ringlane/internal/testing/proctest"
 )
 
 const output = `/echo: 1048576 bytes sent over HTTP/1.1, served over HTTP/1.1

@@ -6,7 +6,7 @@ import (
 	"testing"
 
 	"github.com/ringlane/ringlane/examples/internal/exampletest"
-	"github.com/ringlane/ringlane/internal/proctest"
+	"github.com/ringlane/ringlane/internal/testing/proctest"
 )
 
 const output = `100 calls at once: the squares add up to 328350

@@ -9,7 +9,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/testutil"
 
 	"github.com/ringlane/ringlane/examples/internal/demo"
-	"github.com/ringlane/ringlane/internal/proctest"
+	"github.com/ringlane/ringlane/internal/testing/proctest"
 )
 
 var program = proctest.Register("prometheus", demo.Example{Serve: serve, Call: scrape}.Run)

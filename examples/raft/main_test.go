@@ -7,8 +7,8 @@ import (
 	"testing"
 
 	"github.com/ringlane/ringlane/examples/internal/exampletest"
-	"github.com/ringlane/ringlane/internal/labtest"
-	"github.com/ringlane/ringlane/internal/proctest"
+	"github.com/ringlane/ringlane/internal/testing/labtest"
+	"github.com/ringlane/ringlane/internal/testing/proctest"
 )
 
 var nodeRole = proctest.Register("node", func(args []string) error { return runNode(args[0]) })

@@ -13,7 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/ringlane/ringlane/internal/leaktest"
+	"github.com/ringlane/ringlane/internal/testing/leaktest"
 )
 
 type condition func() bool

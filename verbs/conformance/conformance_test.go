@@ -9,8 +9,8 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/ringlane/ringlane/internal/leaktest"
-	"github.com/ringlane/ringlane/internal/model"
+	"github.com/ringlane/ringlane/internal/testing/leaktest"
+	"github.com/ringlane/ringlane/internal/testing/model"
 	"github.com/ringlane/ringlane/verbs"
 	"github.com/ringlane/ringlane/verbs/conformance"
 	"github.com/ringlane/ringlane/verbs/mlx5"

@@ -5,11 +5,11 @@ package libibverbs_test
 import (
 	"testing"
 
-	"github.com/ringlane/ringlane/internal/labtest"
-	"github.com/ringlane/ringlane/internal/proctest"
-	"github.com/ringlane/ringlane/internal/streamtest"
+	"github.com/ringlane/ringlane/internal/testing/labtest"
+	"github.com/ringlane/ringlane/internal/testing/proctest"
+	"github.com/ringlane/ringlane/internal/testing/streamtest"
+	"github.com/ringlane/ringlane/internal/testing/verbstest"
 	"github.com/ringlane/ringlane/verbs"
-	"github.com/ringlane/ringlane/verbs/internal/verbstest"
 	"github.com/ringlane/ringlane/verbs/libibverbs"
 )
 

@@ -9,8 +9,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/ringlane/ringlane/internal/labtest"
-	"github.com/ringlane/ringlane/internal/leaktest"
+	"github.com/ringlane/ringlane/internal/testing/labtest"
+	"github.com/ringlane/ringlane/internal/testing/leaktest"
 	"github.com/ringlane/ringlane/verbs"
 	"github.com/ringlane/ringlane/verbs/mlx5"
 )

@@ -17,7 +17,7 @@ import (
 
 	"github.com/ringlane/ringlane/internal/abi"
 	"github.com/ringlane/ringlane/internal/kernel"
-	"github.com/ringlane/ringlane/internal/leaktest"
+	"github.com/ringlane/ringlane/internal/testing/leaktest"
 	"github.com/ringlane/ringlane/mmap"
 	"github.com/ringlane/ringlane/verbs"
 )

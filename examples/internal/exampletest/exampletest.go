@@ -10,8 +10,8 @@ import (
 	"testing"
 
 	"github.com/ringlane/ringlane/examples/internal/demo"
-	"github.com/ringlane/ringlane/internal/labtest"
-	"github.com/ringlane/ringlane/internal/proctest"
+	"github.com/ringlane/ringlane/internal/testing/labtest"
+	"github.com/ringlane/ringlane/internal/testing/proctest"
 )
 
 // OnHost checks the example on shm, with a client that is held to tcp, and as

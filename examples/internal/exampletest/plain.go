@@ -12,9 +12,9 @@ import (
 	"testing"
 
 	"github.com/ringlane/ringlane/examples/internal/demo"
-	"github.com/ringlane/ringlane/internal/labtest"
-	"github.com/ringlane/ringlane/internal/proctest"
-	"github.com/ringlane/ringlane/internal/streamtest"
+	"github.com/ringlane/ringlane/internal/testing/labtest"
+	"github.com/ringlane/ringlane/internal/testing/proctest"
+	"github.com/ringlane/ringlane/internal/testing/streamtest"
 )
 
 var transportUse = regexp.MustCompile(`\btransport\.(\w+)`)

@@ -13,7 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/ringlane/ringlane/internal/shared"
-	"github.com/ringlane/ringlane/transport/internal/fault"
+	"github.com/ringlane/ringlane/transport/internal/reason"
 )
 
 // watcher is an epoll set that itself waits in Go's network poller.
@@ -32,10 +32,10 @@ var sharedWatcher = shared.Resource[*watcher]{Open: newWatcher}
 func newWatcher() (*watcher, error) {
 	fd, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
 	if err != nil {
-		return nil, fault.Syscall("epoll_create1", err)
+		return nil, reason.Syscall("epoll_create1", err)
 	}
 	if err := unix.SetNonblock(fd, true); err != nil {
-		return nil, errors.Join(fault.Syscall("fcntl", err), unix.Close(fd))
+		return nil, errors.Join(reason.Syscall("fcntl", err), unix.Close(fd))
 	}
 	w := &watcher{fd: fd, file: os.NewFile(uintptr(fd), "hangup"), done: make(chan struct{}), calls: map[uint64]func(){}}
 	raw, err := w.file.SyscallConn()
@@ -44,7 +44,7 @@ func newWatcher() (*watcher, error) {
 		err = w.file.SetDeadline(time.Time{})
 	}
 	if err != nil {
-		return nil, errors.Join(fault.New(fault.Limit, "add an epoll set to the poller: %w (raise fs.epoll.max_user_watches)", err), w.file.Close())
+		return nil, errors.Join(reason.New(reason.Limit, "add an epoll set to the poller: %w (raise fs.epoll.max_user_watches)", err), w.file.Close())
 	}
 	go func() {
 		defer close(w.done)
@@ -108,7 +108,7 @@ func Start(fd int, gone func()) (Watch, error) {
 	event := unix.EpollEvent{Events: unix.EPOLLRDHUP | unix.EPOLLONESHOT, Fd: int32(id), Pad: int32(id >> 32)}
 	if err := unix.EpollCtl(w.fd, unix.EPOLL_CTL_ADD, fd, &event); err != nil {
 		watch.Stop()
-		return Watch{}, fault.Syscall("epoll_ctl", err)
+		return Watch{}, reason.Syscall("epoll_ctl", err)
 	}
 	return watch, nil
 }

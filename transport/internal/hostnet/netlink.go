@@ -11,7 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/ringlane/ringlane/transport/internal/fault"
+	"github.com/ringlane/ringlane/transport/internal/reason"
 )
 
 var (
@@ -25,7 +25,7 @@ var (
 func ask(protocol int, kind uint16, body, buf []byte) ([]byte, error) {
 	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, protocol)
 	if err != nil {
-		return nil, fault.Syscall("netlink socket", err)
+		return nil, reason.Syscall("netlink socket", err)
 	}
 	defer unix.Close(fd)
 
@@ -36,11 +36,11 @@ func ask(protocol int, kind uint16, body, buf []byte) ([]byte, error) {
 	native.PutUint16(request[6:], unix.NLM_F_REQUEST)
 	copy(request[unix.SizeofNlMsghdr:], body)
 	if _, err := unix.Write(fd, request); err != nil {
-		return nil, fault.Syscall("netlink write", err)
+		return nil, reason.Syscall("netlink write", err)
 	}
 	n, err := unix.Read(fd, buf)
 	if err != nil {
-		return nil, fault.Syscall("netlink read", err)
+		return nil, reason.Syscall("netlink read", err)
 	}
 	return parseReply(buf[:n])
 }

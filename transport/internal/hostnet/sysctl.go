@@ -9,7 +9,7 @@ import (
 	"sync"
 
 	"github.com/ringlane/ringlane/mmap"
-	"github.com/ringlane/ringlane/transport/internal/fault"
+	"github.com/ringlane/ringlane/transport/internal/reason"
 )
 
 // Sysctl returns the numbers of a setting such as "vm/max_map_count", or the
@@ -36,7 +36,7 @@ var maxMappings = sync.OnceValue(func() int { return Sysctl("vm/max_map_count", 
 // mappings that a process may have. The Go runtime dies if it cannot get one.
 func CheckMappings() error {
 	if used := mmap.Areas(); used >= maxMappings()/4*3 {
-		return fault.New(fault.Limit, "connections hold %d of this process's %d mappings (raise vm.max_map_count)", used, maxMappings())
+		return reason.New(reason.Limit, "connections hold %d of this process's %d mappings (raise vm.max_map_count)", used, maxMappings())
 	}
 	return nil
 }

@@ -9,7 +9,7 @@ import (
 	"io"
 	"syscall"
 
-	"github.com/ringlane/ringlane/transport/internal/fault"
+	"github.com/ringlane/ringlane/transport/internal/reason"
 )
 
 // errSwallow stands for TCP's habit of accepting one write to a peer that has
@@ -154,7 +154,7 @@ func (s *Stream) Commit(n int) error {
 	}
 	stop := s.out.stop.Load() &^ stopExpired
 	if stop&stopClosed == 0 && (n < 0 || n > reserved) {
-		return fault.Commit(n, reserved)
+		return reason.Commit(n, reserved)
 	}
 	if err := s.writeError(stop); err != nil {
 		if errors.Is(err, errSwallow) {

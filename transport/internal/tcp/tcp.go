@@ -13,7 +13,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/ringlane/ringlane/transport/internal/fault"
+	"github.com/ringlane/ringlane/transport/internal/reason"
 )
 
 // MaxLoan is the most that Reserve and Peek lend.
@@ -229,7 +229,7 @@ func (c *Conn) Commit(n int) error {
 		return net.ErrClosed
 	}
 	if n < 0 || n > reserved {
-		return fault.Commit(n, reserved)
+		return reason.Commit(n, reserved)
 	}
 	if n == 0 {
 		return nil
