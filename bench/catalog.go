@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/ringlane/ringlane/bench/internal/results"
-	"github.com/ringlane/ringlane/bench/internal/units"
+	"github.com/ringlane/ringlane/internal/units"
 )
 
 // A driver is the two ends of one test on one link.

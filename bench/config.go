@@ -13,7 +13,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/ringlane/ringlane/bench/internal/units"
+	"github.com/ringlane/ringlane/internal/units"
 )
 
 // config is the command line. A nil list or a zero leaves the choice to each test.

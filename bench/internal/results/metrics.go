@@ -1,6 +1,6 @@
 package results
 
-import "github.com/ringlane/ringlane/bench/internal/units"
+import "github.com/ringlane/ringlane/internal/units"
 
 // metric is a figure derived from a sample, and a column of every format.
 type metric struct {

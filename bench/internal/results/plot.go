@@ -6,7 +6,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/ringlane/ringlane/bench/internal/units"
+	"github.com/ringlane/ringlane/internal/units"
 )
 
 // chart is laid out in pixels, ready for the template. Its values lie on a logarithmic axis,

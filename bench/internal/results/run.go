@@ -7,7 +7,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/ringlane/ringlane/bench/internal/units"
+	"github.com/ringlane/ringlane/internal/units"
 )
 
 // Version is that of the JSON and CSV formats. Fields may be added without changing it.

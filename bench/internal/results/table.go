@@ -8,7 +8,7 @@ import (
 	"unicode"
 	"unicode/utf8"
 
-	"github.com/ringlane/ringlane/bench/internal/units"
+	"github.com/ringlane/ringlane/internal/units"
 )
 
 // table is a heading and rows. The first textColumns are names and the rest are figures.
