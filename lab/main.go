@@ -1,6 +1,6 @@
 //go:build linux
 
-// Lab runs tests and commands on a real Linux RDMA stack, in two QEMU guests joined by a cable.
+// Lab runs tests and commands on a real Linux RDMA stack, in two QEMU guests joined by two cables.
 // It needs no RDMA hardware, no KVM and no root. Run it without arguments for its usage, and see
 // docs/testing.md.
 package main

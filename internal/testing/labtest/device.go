@@ -30,8 +30,8 @@ func (g Guest) Netem(t testing.TB, faults string) {
 	t.Cleanup(func() { g.Shell(t, "tc qdisc del dev eth0 root 2>/dev/null || true") })
 }
 
-// Restore puts the guest's interface back as it was at boot (up, MTU 4200, addresses, routes,
-// no netem) and makes its RDMA device anew.
+// Restore puts the guest's network back as it was at boot: the first card alone, with a new RDMA
+// device, and no netem, firewall rules, namespaces or virtual interfaces.
 func (g Guest) Restore(t testing.TB) {
 	t.Helper()
 	g.Run(t, proctest.Command("lab-restore"))
@@ -67,11 +67,17 @@ type Resources struct {
 	SRQ  int `json:"srq"`
 }
 
-// Resources returns the counts of `rdma resource show`, less the kernel's own objects.
+// Resources returns the counts of `rdma resource show`, less the kernel's own objects, for the first card.
 func (g Guest) Resources(t testing.TB) Resources {
 	t.Helper()
-	r := rdmaQuery[Resources](t, g, "resource", "show", Device())
-	if Device() == "rxe0" { // QP 1 carries connection management; iWARP has none
+	return g.CardResources(t, First)
+}
+
+// CardResources is [Guest.Resources] for either card.
+func (g Guest) CardResources(t testing.TB, c Card) Resources {
+	t.Helper()
+	r := rdmaQuery[Resources](t, g, "resource", "show", c.Device())
+	if Driver() == "rxe" { // QP 1 carries connection management; iWARP has none
 		r.PD, r.CQ, r.QP = r.PD-1, r.CQ-1, r.QP-1
 	}
 	return r
