@@ -113,8 +113,11 @@ func (pd *PD) CreateQP(cfg QPConfig) (*QP, error) {
 		pcfg.SRQ, parents = cfg.SRQ.p, append(parents, &cfg.SRQ.life)
 	}
 	err := c.create(&qp.life, "QP", func() (err error) {
-		if qp.p, err = pd.p.CreateQP(pcfg); errors.Is(err, ErrInvalid) {
-			err = fmt.Errorf("%w (the device refuses %v with %+v; MaxInline is usually limited to a few hundred bytes)", err, cfg.Type, cfg.Cap)
+		if qp.p, err = pd.p.CreateQP(pcfg); err == nil && qp.p.Cap().MaxInline < cfg.Cap.MaxInline {
+			err = errors.Join(ErrInvalid, qp.p.Close())
+		}
+		if errors.Is(err, ErrInvalid) {
+			err = fmt.Errorf("%w (the device refuses %v with %+v; many take no more than 96 bytes of MaxInline)", err, cfg.Type, cfg.Cap)
 		}
 		return c.wrapQueue("create QP", err)
 	}, parents...)

@@ -106,6 +106,8 @@ func (p *recordPool) newQueue(size int) (queueMemory, error) {
 	if err != nil {
 		return queueMemory{}, err
 	}
+	// Some drivers would pin the shared zero page in place of one that has never been written.
+	clear(m.Bytes())
 	r, page, err := p.take()
 	if err != nil {
 		return queueMemory{}, errors.Join(err, m.Close())

@@ -65,6 +65,7 @@ func (p *pd) CreateQP(cfg provider.QPConfig) (provider.QP, error) {
 	if q.QP, err = p.NewQP(cfg, uverbs.Driver{Req: abi.Bytes(&req), Resp: abi.Bytes(&resp)}); err != nil {
 		return nil, errors.Join(err, q.free())
 	}
+	q.cap.MaxInline = min(q.cap.MaxInline, q.QP.Cap().MaxInline)
 	q.send.configure(q.Num(), cfg, q.cap, c.atomics)
 	c.qps.set(q)
 	return q, nil

@@ -3,12 +3,16 @@
 package model
 
 import (
+	"cmp"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
+	"strconv"
 	"strings"
 	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -20,6 +24,8 @@ import (
 // A client is this process's connection to the model, and its [kernel.Kernel].
 // Calls block the thread, as system calls do, and the frequent ones do not allocate.
 type client struct {
+	machine Machine // set by hello
+
 	mu     sync.Mutex
 	socket int   // -1 once closed
 	broken error // why there is no model, if there is none
@@ -42,13 +48,14 @@ func connect(address string) (*client, error) {
 // hello presents the secret in address, and lets the model reach this process's memory.
 func (c *client) hello(address string) error {
 	_, secret, _ := strings.Cut(address, ",")
-	pid, err := c.do(&call{op: wire.Hello, in: [2][]byte{[]byte(secret)}})
+	machine := make([]byte, wire.MaxPacket/2)
+	pid, err := c.do(&call{op: wire.Hello, in: [2][]byte{[]byte(secret)}, out: [2][]byte{machine}})
 	if err != nil {
 		return err
 	}
 	// This fails on kernels without Yama, which do not need it.
 	_ = unix.Prctl(unix.PR_SET_PTRACER, uintptr(pid), 0, 0, 0)
-	return nil
+	return json.Unmarshal([]byte(unix.ByteSliceToString(machine)), &c.machine)
 }
 
 func (c *client) close() error {
@@ -78,6 +85,8 @@ func (c *client) do(call *call) (uint64, error) {
 	if header := len(abi.Bytes(&req)); header+int(max(req.In[0]+req.In[1], req.Out[0]+req.Out[1])) > wire.MaxPacket {
 		return 0, unix.E2BIG
 	}
+	var reply wire.Reply
+	defer func() { time.Sleep(time.Duration(reply.Delay)) }() // while other calls go on
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.broken != nil {
@@ -88,7 +97,7 @@ func (c *client) do(call *call) (uint64, error) {
 	if err != nil {
 		return 0, err
 	}
-	reply := abi.Decode[wire.Reply](c.packet[:])
+	reply = abi.Decode[wire.Reply](c.packet[:])
 	if reply.Errno != 0 {
 		return 0, unix.Errno(reply.Errno)
 	}
@@ -137,15 +146,27 @@ func uninterrupted(f func() (int, error)) (int, error) {
 	}
 }
 
-func (c *client) Devices() ([]kernel.Device, error) {
-	index, err := c.do(&call{op: wire.Devices})
-	if index == 0 {
-		return nil, err
+func (c *client) Devices() (devices []kernel.Device, err error) {
+	list := make([]wire.Listing, wire.MaxCards)
+	n, err := c.do(&call{op: wire.Devices, out: [2][]byte{abi.SliceBytes(list)}})
+	for _, l := range list[:n] {
+		devices = append(devices, kernel.Device{
+			Name: wire.CardName(int(l.Card)), Node: fmt.Sprint("/dev/infiniband/uverbs", l.Card), GUID: l.GUID, Index: l.Index,
+			Driver: abi.RDMA_DRIVER_MLX5, ABI: abi.MLX5_IB_UVERBS_ABI_VERSION, NodeType: abi.RDMA_NODE_IB_CA,
+		})
 	}
-	return []kernel.Device{{
-		Name: DeviceName, Node: "/dev/infiniband/uverbs0", GUID: wire.NodeGUID, Index: uint32(index),
-		Driver: abi.RDMA_DRIVER_MLX5, ABI: abi.MLX5_IB_UVERBS_ABI_VERSION, NodeType: abi.RDMA_NODE_IB_CA,
-	}}, nil
+	return devices, err
+}
+
+// cardOf returns the number in a device's name, or 0 if it has none.
+func cardOf(d kernel.Device) int {
+	n, _ := strconv.Atoi(strings.TrimPrefix(d.Name, "mlx5_"))
+	return n
+}
+
+// Pinning serves [kernel.CurrentPinning].
+func (c *client) Pinning() kernel.Pinning {
+	return kernel.Pinning{PageSize: cmp.Or(c.machine.PageSize, os.Getpagesize()), MayShare: c.machine.PinsZeroPage}
 }
 
 var attributes = map[string]string{
@@ -154,15 +175,18 @@ var attributes = map[string]string{
 	"ports/1/pkeys/0": "0xffff",
 }
 
-func (c *client) Attribute(_ kernel.Device, name string) (string, error) {
+func (c *client) Attribute(d kernel.Device, name string) (string, error) {
+	if name == "device/numa_node" {
+		return strconv.Itoa(c.machine.Cards[cardOf(d)].NUMANode), nil
+	}
 	if value, ok := attributes[name]; ok {
 		return value, nil
 	}
 	return "", fs.ErrNotExist
 }
 
-func (c *client) OpenVerbs(kernel.Device) (kernel.Verbs, error) {
-	number, err := c.do(&call{op: wire.OpenVerbs})
+func (c *client) OpenVerbs(d kernel.Device) (kernel.Verbs, error) {
+	number, err := c.do(&call{op: wire.OpenVerbs, args: [3]uint64{uint64(cardOf(d))}})
 	if err != nil {
 		return nil, err
 	}

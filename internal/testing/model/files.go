@@ -96,7 +96,7 @@ func (f *verbsFile) Doorbell(uint32) error {
 }
 
 func (f *verbsFile) GIDs() ([]abi.GIDEntry, error) {
-	entries := make([]abi.GIDEntry, 16)
+	entries := make([]abi.GIDEntry, 64)
 	n, err := f.do(call{op: wire.GIDs, out: [2][]byte{abi.SliceBytes(entries)}})
 	return entries[:n], err
 }

@@ -4,8 +4,9 @@
 // around it, for tests. Packages verbs, cm and transport run on it unchanged,
 // on any Linux host and without privileges.
 //
-// The device is [DeviceName], with one RoCE port whose addresses are 127.0.0.1,
-// 127.0.0.2 and ::1. It has RC, UC and UD queue pairs, SRQs and multicast. Like a
+// By default there is one device, [DeviceName], with one RoCE port whose addresses
+// are 127.0.0.1, 127.0.0.2 and ::1. A [Machine] can have more, and give each its
+// quirks. A device has RC, UC and UD queue pairs, SRQs and multicast. Like a
 // card, it learns of work only from doorbells and mapped memory, and it refuses
 // what the driver or the card would refuse.
 //
@@ -27,6 +28,7 @@ package model
 
 import (
 	"crypto/rand"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
@@ -37,25 +39,33 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/ringlane/ringlane/internal/abi"
 	"github.com/ringlane/ringlane/internal/kernel"
 	"github.com/ringlane/ringlane/internal/testing/model/device"
 	"github.com/ringlane/ringlane/internal/testing/model/wire"
 )
 
-// DeviceName is the name of the model's device.
+// DeviceName is the name of the model's first device.
 const DeviceName = wire.DeviceName
+
+// IgnoresInline is a value for Card.MaxInline.
+const IgnoresInline = wire.IgnoresInline
 
 type (
 	// Counters say what the device has done, for all processes together.
 	Counters = wire.Counters
 	// Live counts what exists now. It is the zero value when nothing is open.
 	Live = wire.Live
+	// A Machine describes what is modelled. The zero value is one ordinary card.
+	Machine = wire.Machine
+	// A Card describes one device. The zero value resembles a ConnectX-5.
+	Card = wire.Card
+	// A QP describes a queue pair.
+	QP = wire.QP
 )
 
 const (
 	addressEnv = "RINGLANE_MODEL"       // socket name and secret, for children
-	serveEnv   = "RINGLANE_MODEL_SERVE" // the secret: this process is the model
+	serveEnv   = "RINGLANE_MODEL_SERVE" // the device.Config in JSON: this process is the model
 	traceEnv   = "RINGLANE_MODEL_TRACE"
 
 	listenerFD    = 3
@@ -63,8 +73,8 @@ const (
 )
 
 func init() {
-	if secret, ok := os.LookupEnv(serveEnv); ok {
-		serve(secret)
+	if config, ok := os.LookupEnv(serveEnv); ok {
+		serve(config)
 	}
 	if address := os.Getenv(addressEnv); address != "" {
 		c, err := connect(address)
@@ -80,12 +90,16 @@ func init() {
 }
 
 // serve is the main function of the model's process.
-func serve(secret string) {
-	cfg := device.Config{Secret: secret}
+func serve(config string) {
+	var cfg device.Config
+	err := json.Unmarshal([]byte(config), &cfg)
 	if os.Getenv(traceEnv) != "" {
 		cfg.Trace = os.Stderr
 	}
-	if err := device.Serve(listenerFD, cfg); err != nil {
+	if err == nil {
+		err = device.Serve(listenerFD, cfg)
+	}
+	if err != nil {
 		fmt.Fprintln(os.Stderr, "model:", err)
 		unix.Exit(1)
 	}
@@ -102,7 +116,13 @@ type Model struct {
 // Start is [New] for the length of one test, which fails if [Model.Close] does.
 func Start(t testing.TB) *Model {
 	t.Helper()
-	m, err := New()
+	return StartWith(t, Machine{})
+}
+
+// StartWith is [Start] for a machine other than the default.
+func StartWith(t testing.TB, machine Machine) *Model {
+	t.Helper()
+	m, err := start(machine)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -115,10 +135,15 @@ func Start(t testing.TB) *Model {
 }
 
 // New starts a model, and makes it the kernel of this process and of children started from now on.
-func New() (*Model, error) {
+func New() (*Model, error) { return start(Machine{}) }
+
+func start(machine Machine) (*Model, error) {
+	if len(machine.Cards) == 0 {
+		machine.Cards = []Card{{}}
+	}
 	secret := rand.Text()
 	address := "@ringlane-model-" + rand.Text() + "," + secret
-	m, err := launch(address, secret)
+	m, err := launch(address, device.Config{Secret: secret, Machine: machine})
 	if err != nil {
 		return nil, fmt.Errorf("model: start: %w", err)
 	}
@@ -136,7 +161,11 @@ func New() (*Model, error) {
 
 // launch starts the model's process. It connects first, since the model ends
 // with its first connection, and so with this process at the latest.
-func launch(address, secret string) (*Model, error) {
+func launch(address string, cfg device.Config) (*Model, error) {
+	config, err := json.Marshal(cfg)
+	if err != nil {
+		return nil, err
+	}
 	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_SEQPACKET|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		return nil, err
@@ -153,7 +182,7 @@ func launch(address, secret string) (*Model, error) {
 	}
 	process := &exec.Cmd{
 		Path: "/proc/self/exe", Args: []string{"mlx5-model"},
-		Env:    append(os.Environ(), serveEnv+"="+secret, "GOMAXPROCS=1"),
+		Env:    append(os.Environ(), serveEnv+"="+string(config), "GOMAXPROCS=1"),
 		Stderr: os.Stderr, ExtraFiles: []*os.File{listener},
 	}
 	if err := process.Start(); err != nil {
@@ -183,45 +212,6 @@ func (m *Model) Close() error {
 	}
 	return nil
 }
-
-// control makes a call that fails only if the model has ended, which Close reports.
-func (m *Model) control(op wire.Op, arg uint64, out []byte) uint64 {
-	value, _ := m.client.do(&call{op: op, args: [3]uint64{arg}, out: [2][]byte{out}})
-	return value
-}
-
-// Counters returns the counts so far. They include every doorbell rung before the call.
-func (m *Model) Counters() (c Counters) {
-	m.control(wire.GetCounts, 0, abi.Bytes(&c))
-	return c
-}
-
-// Faults returns, and forgets, what the device has seen that correct software
-// never does: malformed queue entries, overfilled work queues, doorbells for
-// the wrong queue, and memory unmapped while in use.
-func (m *Model) Faults() []string {
-	text := make([]byte, wire.MaxPacket*3/4)
-	text = text[:m.control(wire.TakeFaults, 0, text)]
-	return strings.FieldsFunc(string(text), func(r rune) bool { return r == '\n' })
-}
-
-// SetLockedLimit limits the memory that each process may pin for regions and
-// queues, as RLIMIT_MEMLOCK would. At first the limit is 0, which means none.
-func (m *Model) SetLockedLimit(bytes int) { m.control(wire.SetLocked, uint64(bytes), nil) }
-
-// Unplug removes the device. Its ids get a removal event, its contexts a fatal
-// event, and commands on them fail from then on.
-func (m *Model) Unplug() { m.control(wire.SetPresent, 0, nil) }
-
-// Plug brings the device back, with a new index.
-func (m *Model) Plug() { m.control(wire.SetPresent, 1, nil) }
-
-// Cut loses every packet, with no event, until [Model.Mend]. Reliable requests
-// fail when their retries run out; the connection manager's messages wait.
-func (m *Model) Cut() { m.control(wire.SetCut, 1, nil) }
-
-// Mend ends a [Model.Cut].
-func (m *Model) Mend() { m.control(wire.SetCut, 0, nil) }
 
 // Pid returns the id of the model's process, whose CPU time is the device's share.
 func (m *Model) Pid() int { return m.process.Process.Pid }

@@ -29,8 +29,13 @@ var loopback = netip.MustParseAddr("127.0.0.1")
 // start gives a test a model, and checks that the test leaves nothing in it.
 func start(t testing.TB) *model.Model {
 	t.Helper()
+	return startWith(t, model.Machine{})
+}
+
+func startWith(t testing.TB, machine model.Machine) *model.Model {
+	t.Helper()
 	leaktest.Check(t)
-	m := model.Start(t)
+	m := model.StartWith(t, machine)
 	t.Cleanup(func() {
 		if !t.Failed() {
 			eventually(t, "everything is released", func() bool { return m.Counters().Live == model.Live{} })

@@ -38,7 +38,9 @@ func TestCounters(t *testing.T) {
 	want := model.Counters{
 		Commands: before.Commands, Live: before.Live,
 		Doorbells: 1, WorkRequests: 3, InlineRequests: 2, Bytes: 106, SignalledCompletions: 1, ReceiveCompletions: 1,
+		Listings: 1, FirmwareCommands: 16, Registrations: 2, Modifications: 6,
 	}
+	want.Cards[0].Bytes, want.Cards[0].QPs, want.Cards[0].CQs[0] = want.Bytes, 2, 2
 	if got := m.Counters(); got != want {
 		t.Errorf("got  %+v\nwant %+v", got, want)
 	}

@@ -25,6 +25,8 @@ const (
 	cmDisconnected    = 10
 	cmDeviceRemoval   = 11
 	cmMulticastJoin   = 12
+	cmMulticastError  = 13
+	cmAddrChange      = 14
 	cmTimewaitExit    = 15
 )
 
@@ -34,16 +36,32 @@ type manager struct {
 	joins    table[*join]
 	ports    map[portKey][]*cmID
 	nextPort uint16
-	held     []func() // messages that wait for the network to come back
+	held     []message // until the network is back
+
+	requestsToLose int
+}
+
+// A message is on its way from an id to its peer.
+type message struct {
+	from    *cmID
+	deliver func()
 }
 
 // transmit delivers a message between two ids. The manager retransmits for a
 // minute or more, so a cut only delays it.
-func (d *device) transmit(deliver func()) {
-	if d.cut {
-		d.held = append(d.held, deliver)
-	} else {
+func (id *cmID) transmit(deliver func()) {
+	if d := id.dev; id.card.reaches(d.cardWith(id.remote.Addr())) {
 		deliver()
+	} else {
+		d.held = append(d.held, message{id, deliver})
+	}
+}
+
+func (d *device) retransmit() {
+	held := d.held
+	d.held = nil
+	for _, m := range held {
+		m.from.transmit(m.deliver)
 	}
 }
 
@@ -79,7 +97,7 @@ type cmID struct {
 
 	local, remote netip.AddrPort
 	holdsPort     bool
-	onDevice      bool
+	card          *card  // nil until the id has a device
 	backlog       uint32 // how many more requests may wait unread
 	joins         []*join
 
@@ -306,11 +324,11 @@ func (id *cmID) report(kind uint32, status int32, e abi.UCMEventResp) {
 
 func (id *cmID) announce(kind uint32) { id.report(kind, 0, abi.UCMEventResp{}) }
 
-// removeFromManager tells each id that is tied to the device. Wildcard listeners are not.
-func (d *device) removeFromManager() {
+// removeFromManager tells each id that is tied to the card. Wildcard listeners are not.
+func (d *device) removeFromManager(c *card) {
 	var tied []*cmID
 	for _, id := range d.ids.all() {
-		if id.onDevice && !id.removed {
+		if id.card == c && !id.removed {
 			id.removed = true
 			tied = append(tied, id)
 		}
@@ -321,9 +339,30 @@ func (d *device) removeFromManager() {
 	}
 }
 
+func (d *device) announceAddrChange(c *card, addr netip.Addr) {
+	for _, id := range d.ids.all() {
+		if id.card == c && id.local.Addr() == addr {
+			id.announce(cmAddrChange)
+		}
+	}
+}
+
+func (d *device) dropGroups(c *card) {
+	status := -int32(unix.ENETRESET)
+	for _, j := range d.joins.all() {
+		if j.id.card == c {
+			c.dropped[j.group] = true
+			e := abi.UCMEventResp{UID: j.uid, ID: j.number, Event: cmMulticastError, Status: uint32(status)}
+			j.id.channel.push(event{data: abi.Bytes(&e), reported: &j.reported})
+		}
+	}
+}
+
 // A join is an id's membership of a multicast group.
 type join struct {
 	id       *cmID
+	uid      uint64
+	group    netip.Addr
 	number   uint32
 	reported uint32
 }
@@ -336,12 +375,15 @@ func (id *cmID) join(req *abi.UCMJoinMcast, out []byte) error {
 		return err
 	case req.JoinFlags >= abi.RDMA_MC_JOIN_FLAG_RESERVED, !group.Addr().IsMulticast():
 		return refuse(unix.EINVAL, "cannot join %v with flags %d", group.Addr(), req.JoinFlags)
-	case !id.datagram || !id.onDevice || id.state != idBound && id.state != idAddrResolved:
+	case !id.datagram || id.card == nil || id.state != idBound && id.state != idAddrResolved:
 		return refuse(unix.EINVAL, "only a UD id that is bound to the device can join")
 	case !group.Addr().Is4():
 		return refuse(notSupported, "RoCE v2 has no IPv6 groups")
 	}
-	j := &join{id: id}
+	j := &join{id: id, uid: req.UID, group: group.Addr()}
+	if req.JoinFlags == abi.RDMA_MC_JOIN_FLAG_FULLMEMBER {
+		delete(id.card.dropped, j.group)
+	}
 	j.number = id.dev.joins.add(j)
 	id.joins = append(id.joins, j)
 	e := abi.UCMEventResp{UID: req.UID, ID: j.number, Event: cmMulticastJoin}

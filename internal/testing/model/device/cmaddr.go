@@ -71,13 +71,14 @@ func (id *cmID) bindCommand(req *abi.UCMBind, _ []byte) error {
 
 func (id *cmID) bind(addr netip.AddrPort) error {
 	d, ip := id.dev, addr.Addr()
+	card := d.cardWith(ip)
 	switch {
 	case id.state != idIdle:
 		return refuse(unix.EINVAL, "already bound")
 	case ip.IsUnspecified():
-	case !isLocal(ip):
+	case card == nil:
 		return refuse(unix.EADDRNOTAVAIL, "%v is not an address of the device", ip)
-	case !d.present:
+	case !card.present:
 		return refuse(unix.ENODEV, "the device has been removed")
 	}
 	if addr.Port() == 0 {
@@ -92,7 +93,7 @@ func (id *cmID) bind(addr netip.AddrPort) error {
 	}
 	key := portKey{id.space, addr.Port()}
 	d.ports[key] = append(d.ports[key], id)
-	id.local, id.holdsPort, id.onDevice, id.state = addr, true, !ip.IsUnspecified(), idBound
+	id.local, id.holdsPort, id.card, id.state = addr, true, card, idBound
 	return nil
 }
 
@@ -162,7 +163,7 @@ func (id *cmID) findListener() *cmID {
 	bound := id.dev.ports[portKey{id.space, id.remote.Port()}]
 	i := slices.IndexFunc(bound, func(l *cmID) bool {
 		ip := l.local.Addr()
-		return l.state == idListening && (ip == to || ip.IsUnspecified() && (ip.Is4() == to.Is4() || !l.oneFamily(ip)))
+		return l.state == idListening && (ip == to && l.card == id.dev.cardWith(to) || ip.IsUnspecified() && (ip.Is4() == to.Is4() || !l.oneFamily(ip)))
 	})
 	if i < 0 {
 		return nil
@@ -197,16 +198,32 @@ func (id *cmID) resolveAddr(req *abi.UCMResolveAddr, _ []byte) error {
 	if to.Addr().IsUnspecified() {
 		to = netip.AddrPortFrom(loopback, to.Port())
 	}
-	if !id.dev.present || !isLocal(to.Addr()) && !to.Addr().IsMulticast() {
+	card, from := id.card, id.local.Addr()
+	if card == nil {
+		card, from = id.dev.routeSource(to.Addr())
+	}
+	if card == nil || !card.present || id.dev.cardWith(to.Addr()) == nil && !to.Addr().IsMulticast() {
 		id.report(cmAddrError, -int32(unix.ENODEV), abi.UCMEventResp{})
 		return nil
 	}
-	if id.local.Addr().IsUnspecified() {
-		id.local = netip.AddrPortFrom(loopback, id.local.Port())
-	}
-	id.remote, id.onDevice, id.state = to, true, idAddrResolved
+	id.local, id.remote, id.card, id.state = netip.AddrPortFrom(from, id.local.Port()), to, card, idAddrResolved
 	id.announce(cmAddrResolved)
 	return nil
+}
+
+// routeSource is the routing table: an address is reached from the first address
+// of its own card, and a group from that of the first card. The card is nil if there is no route.
+func (d *device) routeSource(to netip.Addr) (*card, netip.Addr) {
+	c := d.cardWith(to)
+	if to.IsMulticast() {
+		c = d.cards[0]
+	}
+	if c != nil {
+		if g, ok := c.findGID(func(g gid) bool { return !g.foreign() && g.addr.Is4() == to.Is4() }); ok {
+			return c, g.addr
+		}
+	}
+	return nil, netip.Addr{}
 }
 
 func (id *cmID) resolveRoute(req *abi.UCMResolveRoute, _ []byte) error {
@@ -224,7 +241,7 @@ func (id *cmID) flowLabel() uint32 {
 }
 
 func (id *cmID) routeTo(addr netip.Addr) abi.AHAttr {
-	source, _ := gidOf(id.local.Addr())
+	source, _ := id.card.gidOf(id.local.Addr())
 	return abi.AHAttr{IsGlobal: 1, PortNum: portNumber, GRH: abi.GlobalRoute{
 		DGID: addr.As16(), SGIDIndex: source.index, HopLimit: hopLimit, TrafficClass: id.tos, FlowLabel: id.flowLabel(),
 	}}
@@ -232,8 +249,8 @@ func (id *cmID) routeTo(addr netip.Addr) abi.AHAttr {
 
 func (id *cmID) query(req *abi.UCMQuery, out []byte) error {
 	var resp abi.UCMQueryAddrResp
-	if id.onDevice {
-		resp = abi.UCMQueryAddrResp{NodeGUID: nodeGUID, PortNum: portNumber, Pkey: defaultPKey, IbdevIndex: id.dev.index}
+	if id.card != nil {
+		resp = abi.UCMQueryAddrResp{NodeGUID: id.card.wireGUID(), PortNum: portNumber, Pkey: defaultPKey, IbdevIndex: id.card.index}
 	}
 	switch req.Option {
 	case abi.RDMA_USER_CM_QUERY_ADDR:
@@ -265,7 +282,7 @@ func (id *cmID) queryPath(out []byte) error {
 	be.PutUint32(path[44:], id.flowLabel()<<8|hopLimit)
 	path[48], path[49] = id.tos, reversible
 	be.PutUint16(path[50:], defaultPKey)
-	path[54], path[55], path[56] = exactly|portMTU, exactly|rate100, exactly|packetLifetime
+	path[54], path[55], path[56] = exactly|id.card.pathMTU(), exactly|rate100, exactly|packetLifetime
 	if room := out[8:]; len(room) >= len(entry) {
 		copy(room, entry[:])
 	}

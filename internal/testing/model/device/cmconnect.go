@@ -34,7 +34,8 @@ const (
 const (
 	udQKey = 0x01234567
 
-	requestInterval = time.Second // between attempts at a full backlog; a kernel waits about 4 s
+	requestInterval = time.Second             // between attempts at a full backlog; a kernel waits about 4 s
+	requestTimeout  = 4096 * time.Millisecond // before a lost request is repeated
 	requestAttempts = 16
 	timewait        = 4096 * time.Nanosecond << (packetLifetime + 1)
 )
@@ -88,12 +89,17 @@ func (id *cmID) connect(req *abi.UCMConnect, _ []byte) error {
 }
 
 func (id *cmID) sendRequest(attempts int) {
-	id.dev.transmit(func() {
-		switch l := id.findListener(); {
+	id.transmit(func() {
+		switch l, target := id.findListener(), id.dev.cardWith(id.remote.Addr()); {
 		case id.state != idRequestSent:
 		case attempts == 0:
 			id.state = idFinished
 			id.report(cmUnreachable, -int32(unix.ETIMEDOUT), abi.UCMEventResp{})
+		case id.dev.requestsToLose > 0:
+			id.dev.requestsToLose--
+			id.dev.after(requestTimeout, func() { id.sendRequest(attempts - 1) })
+		case target == nil || !target.present:
+			id.dev.after(requestInterval, func() { id.sendRequest(attempts - 1) })
 		case l == nil || l.datagram != id.datagram:
 			id.refused(reasonNoListener, abi.UCMConnParam{})
 		case l.backlog == 0:
@@ -108,7 +114,7 @@ func (id *cmID) sendRequest(attempts int) {
 // listener's uid, and counts as the listener's.
 func (id *cmID) admit(client *cmID) {
 	child := id.channel.newID(id.space, id.datagram)
-	child.local, child.remote, child.onDevice, child.state = client.remote, client.local, true, idRequestReceived
+	child.local, child.remote, child.card, child.state = client.remote, client.local, id.dev.cardWith(client.remote.Addr()), idRequestReceived
 	child.tos, child.ackTimeout = client.tos, id.ackTimeout
 	child.connection = connection{
 		peer: client, listener: id, receivePSN: rand.Uint32() & psnMask,
@@ -123,7 +129,7 @@ func (id *cmID) admit(client *cmID) {
 
 // tellPeer transmits a message, which the peer handles if it is in one of the given states by then.
 func (id *cmID) tellPeer(handle func(peer *cmID), states ...idState) {
-	id.dev.transmit(func() {
+	id.transmit(func() {
 		for _, s := range states {
 			if id.peer != nil && id.peer.state == s {
 				handle(id.peer)
@@ -279,7 +285,7 @@ func (id *cmID) initQPAttr(req *abi.UCMInitQPAttr, out []byte) error {
 	}
 	a := abi.QPAttr{QPAttrMask: maskState | maskPKeyIndex | maskPort, PortNum: portNumber}
 	switch {
-	case !id.onDevice || req.QPState > stateError:
+	case id.card == nil || req.QPState > stateError:
 		return refuse(unix.EINVAL, "no device, or no state %d", req.QPState)
 	case id.datagram:
 		a.QPAttrMask |= maskQKey
@@ -295,7 +301,7 @@ func (id *cmID) initQPAttr(req *abi.UCMInitQPAttr, out []byte) error {
 	case req.QPState == stateRTR && answered:
 		a = abi.QPAttr{
 			QPAttrMask: maskState | transitions[transition{rc, stateInit, stateRTR}].required,
-			AHAttr:     id.routeTo(id.remote.Addr()), PathMTU: portMTU, DestQPNum: id.theirs.QPNum,
+			AHAttr:     id.routeTo(id.remote.Addr()), PathMTU: uint32(min(id.card.pathMTU(), id.peer.card.pathMTU())), DestQPNum: id.theirs.QPNum,
 			RQPSN: id.receivePSN, MaxDestRDAtomic: depths.ResponderResources,
 		}
 	case req.QPState == stateRTS && answered:

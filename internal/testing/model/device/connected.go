@@ -52,11 +52,11 @@ func (q *qp) request(w *wqe, local buffer) syndrome {
 func (q *qp) peer() *qp {
 	dev := q.ctx.dev
 	p := dev.qps[q.attr.DestQPNum]
-	if dev.cut || p == nil || p.kind != q.kind || !p.receiving() {
+	if p == nil || !q.reaches(p) || p.kind != q.kind || !p.receiving() {
 		return nil
 	}
-	ours, _ := gidAt(q.attr.Dest.SGIDIndex)
-	theirs, _ := gidAt(p.attr.Dest.SGIDIndex)
+	ours, _ := q.ctx.card.gidAt(q.attr.Dest.SGIDIndex)
+	theirs, _ := p.ctx.card.gidAt(p.attr.Dest.SGIDIndex)
 	if p.attr.DestQPNum != q.number || q.kind == rc && p.attr.RQPSN != q.attr.SQPSN || ours.kind != theirs.kind ||
 		addrOfGID(q.attr.Dest.DGID) != theirs.addr || addrOfGID(p.attr.Dest.DGID) != ours.addr {
 		dev.tracef("QP %#x and QP %#x disagree on numbers, addresses or sequence numbers", q.number, p.number)

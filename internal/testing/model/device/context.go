@@ -3,6 +3,8 @@
 package device
 
 import (
+	"math/bits"
+
 	"golang.org/x/sys/unix"
 
 	"github.com/ringlane/ringlane/internal/abi"
@@ -12,6 +14,7 @@ import (
 // A context is an open uverbs node.
 type context struct {
 	dev     *device
+	card    *card
 	proc    *process
 	async   *queue // nil before GET_CONTEXT
 	removed bool
@@ -59,8 +62,8 @@ func destroy[T object](ctx *context, handle uint32) (T, error) {
 	return o, nil
 }
 
-func (d *device) openContext(p *process) *context {
-	ctx := &context{dev: d, proc: p, recordPages: map[uint64]int{}}
+func (d *device) openContext(p *process, c *card) *context {
+	ctx := &context{dev: d, card: c, proc: p, recordPages: map[uint64]int{}}
 	d.contexts = append(d.contexts, ctx)
 	d.counts.Live.Contexts++
 	return ctx
@@ -108,20 +111,32 @@ func (ctx *context) serve(c *call) error {
 	case wire.Map:
 		return ctx.mapUAR(c)
 	case wire.GIDs:
-		listGIDs(c)
+		ctx.card.listGIDs(c)
 		return nil
 	}
 	return refuse(unix.ENOTTY, "not a call for uverbs")
 }
 
+// firmwareCommands returns how often the driver waits for the card during a command.
+func firmwareCommands(command uint64) int {
+	switch command {
+	case abi.IB_USER_VERBS_CMD_CREATE_AH, abi.IB_USER_VERBS_CMD_DESTROY_AH, abi.IB_USER_VERBS_CMD_CREATE_COMP_CHANNEL:
+		return 0
+	case abi.IB_USER_VERBS_CMD_QUERY_PORT:
+		return 2
+	}
+	return 1
+}
+
 func (ctx *context) command(c *call) error {
+	c.delay = ctx.card.runFirmware(firmwareCommands(c.Args[0]))
 	switch c.Args[0] {
 	case abi.IB_USER_VERBS_CMD_QUERY_DEVICE:
-		return run(c, queryDevice)
+		return run(c, ctx.card.queryDevice)
 	case abi.IB_USER_VERBS_CMD_FLAG_EXTENDED | abi.IB_USER_VERBS_EX_CMD_QUERY_DEVICE:
-		return run(c, queryDeviceEx)
+		return run(c, ctx.card.queryDeviceEx)
 	case abi.IB_USER_VERBS_CMD_QUERY_PORT:
-		return run(c, queryPort)
+		return run(c, ctx.card.queryPort)
 	case abi.IB_USER_VERBS_CMD_ALLOC_PD:
 		return runDriver(c, ctx.allocPD)
 	case abi.IB_USER_VERBS_CMD_DEALLOC_PD:
@@ -190,11 +205,14 @@ func (ctx *context) start(_ abi.GetContext, c *call) (resp abi.GetContextResp, e
 		return resp, refuse(unix.EOPNOTSUPP, "static UAR pages are not modelled")
 	}
 	ctx.cqeVersion = min(req.MaxCQEVersion, 1)
+	if ctx.card.OldFirmware {
+		ctx.cqeVersion = 0
+	}
 	driver := abi.MLX5AllocUcontextResp{
 		QPTabSize: 1 << 17, BFRegSize: bfregSize, CacheLineSize: 64,
 		MaxSQDescSz: maxSendWQE, MaxRQDescSz: maxReceiveWQE,
 		MaxSendWqebb: maxQueueSize, MaxRecvWR: maxQueueSize, MaxSRQRecvWR: maxQueueSize,
-		NumPorts: 1, CQEVersion: ctx.cqeVersion, LogUARSize: 12, NumUarsPerPage: 1,
+		NumPorts: 1, CQEVersion: ctx.cqeVersion, LogUARSize: uint32(bits.TrailingZeros64(ctx.dev.pinUnit)), NumUarsPerPage: 1,
 		CmdsSuppUhw: abi.MLX5_USER_CMDS_SUPP_UHW_QUERY_DEVICE | abi.MLX5_USER_CMDS_SUPP_UHW_CREATE_AH,
 	}
 	driver.ResponseLength = uint32(min(len(c.out[1]), len(abi.Bytes(&driver))))
@@ -202,7 +220,7 @@ func (ctx *context) start(_ abi.GetContext, c *call) (resp abi.GetContextResp, e
 
 	ctx.async = &queue{dev: ctx.dev}
 	ctx.queues = append(ctx.queues, ctx.async)
-	return abi.GetContextResp{AsyncFD: ctx.proc.files.add(ctx.async), NumCompVectors: compVectors}, nil
+	return abi.GetContextResp{AsyncFD: ctx.proc.files.add(ctx.async), NumCompVectors: uint32(ctx.card.Vectors)}, nil
 }
 
 func (ctx *context) createChannel(abi.CreateCompChannel) (abi.CreateCompChannelResp, error) {

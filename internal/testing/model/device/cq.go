@@ -46,6 +46,9 @@ const (
 	rnrRetriesExceeded   syndrome = 0x16
 )
 
+// vendorSyndromes holds the further detail that a card gives for some failures.
+var vendorSyndromes = map[syndrome]uint8{retriesExceeded: 0x81}
+
 // A completion is the content of a completion entry.
 type completion struct {
 	opcode     uint8
@@ -69,7 +72,7 @@ func (c *completion) encode(owner uint8) (b [cqeSize]byte) {
 	be.PutUint16(b[60:], c.counter)
 	b[63] = c.opcode<<4 | owner
 	if c.syndrome != success {
-		b[55] = uint8(c.syndrome)
+		b[54], b[55] = vendorSyndromes[c.syndrome], uint8(c.syndrome)
 		return b
 	}
 	be.PutUint32(b[24:], c.sourceQP)
@@ -92,6 +95,7 @@ type cq struct {
 	channel    *completionChannel // or nil
 	memory     queueMemory
 	entries    uint32
+	vector     uint32
 	stride     uint64
 	users
 
@@ -113,7 +117,7 @@ func (ctx *context) createCQ(req abi.CreateCQ, c *call) (resp abi.CreateCQResp, 
 	driver := abi.Decode[abi.MLX5CreateCQ](c.in[1])
 	const knownFlags = abi.MLX5_IB_CREATE_CQ_FLAGS_UAR_PAGE_INDEX
 	switch {
-	case req.CompVector >= compVectors:
+	case req.CompVector >= uint32(ctx.card.Vectors):
 		return resp, refuse(unix.EINVAL, "no completion vector %d", req.CompVector)
 	case req.CQE >= maxCQSize:
 		return resp, refuse(unix.EINVAL, "%d entries", req.CQE)
@@ -125,7 +129,7 @@ func (ctx *context) createCQ(req abi.CreateCQ, c *call) (resp abi.CreateCQResp, 
 		return resp, refuse(unix.EFAULT, "no room for the CQ's number")
 	}
 	q := &cq{
-		ctx: ctx, number: ctx.dev.number(), userHandle: req.UserHandle,
+		ctx: ctx, number: ctx.dev.number(), userHandle: req.UserHandle, vector: req.CompVector,
 		entries: ceilPow2(req.CQE + 1), stride: uint64(driver.CQESize), lastArm: neverArmed, firedSequence: -1,
 	}
 	if req.CompChannel >= 0 {
@@ -143,6 +147,7 @@ func (ctx *context) createCQ(req abi.CreateCQ, c *call) (resp abi.CreateCQResp, 
 	ctx.proc.write(be.AppendUint32(nil, neverArmed), extent{q.memory.record + 4*armWord, 4})
 	q.uar.cqs[q.number] = q
 	ctx.dev.counts.Live.CQs++
+	ctx.card.counts.CQs[q.vector]++
 	native.PutUint32(c.out[1], q.number)
 	return abi.CreateCQResp{CQHandle: ctx.objects.add(q), CQE: q.entries - 1}, nil
 }
@@ -163,6 +168,7 @@ func (q *cq) release() {
 	delete(q.uar.cqs, q.number)
 	q.ctx.unpinQueue(q.memory)
 	q.ctx.dev.counts.Live.CQs--
+	q.ctx.card.counts.CQs[q.vector]--
 }
 
 // add writes a completion entry, and fires the CQ if it is armed for it.
@@ -226,6 +232,9 @@ func (q *cq) fetchArm() {
 	r, ok := q.ctx.proc.readRecord(q.memory.record)
 	if !ok || r[armWord] == neverArmed {
 		return
+	}
+	if r[armWord] != q.lastArm {
+		q.ctx.dev.counts.Arms++
 	}
 	q.lastArm = r[armWord]
 	if q.sequence() == q.firedSequence {

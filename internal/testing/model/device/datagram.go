@@ -4,6 +4,7 @@ package device
 
 import (
 	"net/netip"
+	"slices"
 
 	"github.com/ringlane/ringlane/internal/abi"
 )
@@ -14,7 +15,7 @@ const headerRoom = 40
 // sendDatagram delivers a datagram to whoever takes it. The sender never learns of a loss.
 func (q *qp) sendDatagram(w *wqe, payload buffer) syndrome {
 	dev, av := q.ctx.dev, &w.av
-	source, ok := gidAt(av.sourceIndex)
+	source, ok := q.ctx.card.gidAt(av.sourceIndex)
 	if !ok || source.addr.Is4() != av.destination.Is4() {
 		return localOperationError
 	}
@@ -29,6 +30,10 @@ func (q *qp) sendDatagram(w *wqe, payload buffer) syndrome {
 	}
 
 	size := payload.size()
+	if size > mtuBytes(q.ctx.card.pathMTU()) {
+		dev.counts.Dropped++
+		return success
+	}
 	packet := append(networkHeader(av, source, size, w.opcode == opSendImm), payload.inline...)
 	if payload.inline == nil {
 		packet = append(packet, make([]byte, size)...)
@@ -44,7 +49,7 @@ func (q *qp) sendDatagram(w *wqe, payload buffer) syndrome {
 		dev.counts.Dropped++
 	}
 	for _, r := range receivers {
-		if !r.takeDatagram(av.qkey, packet, c) {
+		if !q.reaches(r) || !r.takeDatagram(av.qkey, packet, c) {
 			dev.counts.Dropped++
 		}
 	}
@@ -53,10 +58,9 @@ func (q *qp) sendDatagram(w *wqe, payload buffer) syndrome {
 
 func (d *device) receiversOf(addr netip.Addr, qpn uint32) []*qp {
 	switch q := d.qps[qpn]; {
-	case d.cut:
 	case addr.IsMulticast() && qpn == multicastQPN:
-		return d.groups[addr]
-	case isLocal(addr) && q != nil && q.kind == ud:
+		return slices.DeleteFunc(slices.Clone(d.groups[addr]), func(r *qp) bool { return r.ctx.card.dropped[addr] })
+	case q != nil && q.kind == ud && d.cardWith(addr) == q.ctx.card:
 		return []*qp{q}
 	}
 	return nil

@@ -3,11 +3,11 @@
 package device
 
 import (
+	"cmp"
 	"encoding/binary"
 	"fmt"
 	"math/bits"
 	"net/netip"
-	"os"
 	"slices"
 	"time"
 
@@ -19,16 +19,16 @@ var (
 	native = binary.NativeEndian
 )
 
-// A device is the whole machine: one card with one RoCE port, looped back on itself.
+// A device is the whole machine: its cards, the fabric between them, and the kernel.
 type device struct {
 	cfg    Config
 	counts wire.Counters
 	faults []byte // lines of text
 
-	present   bool
-	index     uint32 // changes when the device comes back
-	cut       bool   // every packet is lost
-	lockLimit int64  // per process; 0 for none
+	cards        []*card
+	lockLimit    int64  // per process; 0 for none
+	pinUnit      uint64 // the page size, for counting pinned memory
+	commandDelay time.Duration
 
 	now    time.Time
 	timers []timer // soonest first
@@ -45,14 +45,16 @@ type device struct {
 }
 
 func newDevice(cfg Config) *device {
-	return &device{
-		cfg: cfg, present: true, serial: 0x100,
-		// Unique, so that what a process has learnt of one model does not pass for true of the next.
-		index: uint32(os.Getpid()) << 8,
-		qps:   map[uint32]*qp{}, keys: map[uint32]*mr{}, groups: map[netip.Addr][]*qp{},
+	d := &device{
+		cfg: cfg, serial: 0x100, pinUnit: cmp.Or(uint64(cfg.PageSize), pageSize),
+		qps: map[uint32]*qp{}, keys: map[uint32]*mr{}, groups: map[netip.Addr][]*qp{},
 		bounce:  make([]byte, 128<<10),
 		manager: manager{ports: map[portKey][]*cmID{}},
 	}
+	for _, c := range cfg.Cards {
+		d.addCard(c)
+	}
+	return d
 }
 
 // number returns a 24-bit number that no earlier object had, for 16 million objects.
@@ -95,33 +97,6 @@ func (d *device) after(delay time.Duration, fire func()) {
 	at := time.Now().Add(delay)
 	i, _ := slices.BinarySearchFunc(d.timers, at, func(t timer, at time.Time) int { return t.at.Compare(at) })
 	d.timers = slices.Insert(d.timers, i, timer{at, fire})
-}
-
-// setPresent unplugs the card or plugs it in. The driver supports
-// disassociation (core/uverbs_main.c), so removal does not wait for its users.
-func (d *device) setPresent(present bool) {
-	if present == d.present {
-		return
-	}
-	if d.present = present; present {
-		d.index++
-		return
-	}
-	d.removeFromManager()
-	for _, ctx := range slices.Clone(d.contexts) {
-		ctx.disassociate()
-	}
-}
-
-// setCut loses every packet, or stops doing so. The port stays active, as when
-// the fault lies beyond the first switch.
-func (d *device) setCut(cut bool) {
-	d.cut = cut
-	held := d.held
-	d.held = nil
-	for _, deliver := range held {
-		d.transmit(deliver)
-	}
 }
 
 // fault records something that correct software never does.

@@ -39,6 +39,7 @@ type mr struct {
 	iova   uint64 // the address that work requests use for its first byte
 	access uint32
 	key    uint32
+	zeros  bool // it was pinned before it was written
 	users
 }
 
@@ -67,6 +68,8 @@ func (ctx *context) registerMR(req abi.RegMR, c *call) (resp abi.RegMRResp, err 
 		ctx.proc.unpin(m.memory)
 		return resp, refuse(unix.EFAULT, "the pages do not allow access %#x", m.access)
 	}
+	m.zeros = m.access&localWrite == 0 && ctx.proc.pinsZeroPage(m.memory)
+	ctx.dev.counts.Registrations++
 	n := ctx.dev.number()
 	m.key = n<<8 | n&0xff
 	p.users++
@@ -99,6 +102,7 @@ func (p *pd) translate(access uint32, segments ...segment) (buffer, bool) {
 			dev.tracef("key %#x does not cover %d bytes at %#x", s.key, s.size, s.addr)
 			return b, false
 		}
+		b.zeros = b.zeros || m.zeros
 		b.extents = append(b.extents, extent{m.memory.addr + offset, s.size})
 	}
 	return b, true
@@ -117,7 +121,7 @@ func (ctx *context) createAH(req abi.CreateAH, c *call) (resp abi.CreateAHResp, 
 		return resp, err
 	}
 	a := req.Attr
-	if err := checkRoute(a.PortNum, a.IsGlobal, a.GRH.SGIDIndex, a.GRH.DGID); err != nil {
+	if err := ctx.card.checkRoute(a.PortNum, a.IsGlobal, a.GRH.SGIDIndex, a.GRH.DGID); err != nil {
 		return resp, err
 	}
 	driver := abi.MLX5CreateAHResp{ResponseLength: 10, DMAC: macOf(addrOfGID(a.GRH.DGID))}

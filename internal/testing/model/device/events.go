@@ -19,8 +19,11 @@ const (
 	eventQPAccessError  = 3
 	eventEstablished    = 4
 	eventDeviceFatal    = 8
+	eventPortActive     = 9
+	eventPortError      = 10
 	eventSRQLimit       = 15
 	eventLastWQE        = 16
+	eventGIDChange      = 18
 )
 
 // An event waits to be read.

@@ -3,14 +3,11 @@
 package device
 
 import (
-	"math/bits"
 	"net/netip"
-	"slices"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/ringlane/ringlane/internal/abi"
-	"github.com/ringlane/ringlane/internal/testing/model/wire"
 )
 
 // Limits, chosen to resemble a ConnectX-5.
@@ -22,7 +19,6 @@ const (
 	maxSGE         = 30
 	maxReadAtomic  = 16
 	maxMessage     = 1 << 30
-	compVectors    = 4
 	portNumber     = 1
 	portMTU        = 5 // the code for 4096 bytes
 	gidTableLength = 256
@@ -34,45 +30,6 @@ const (
 func mtuBytes(code uint8) uint64 { return 128 << code }
 
 var portMAC = [6]byte{2, 0, 0, 0, 0, 1}
-
-// A gid is an entry of the port's GID table.
-type gid struct {
-	index uint8
-	addr  netip.Addr
-	kind  uint32
-}
-
-// As on a card, each address has a RoCE v1 entry ahead of its v2 entry, and
-// the table has holes.
-var gids = []gid{
-	{0, netip.IPv6Loopback(), abi.IB_UVERBS_GID_TYPE_ROCE_V1},
-	{1, netip.IPv6Loopback(), abi.IB_UVERBS_GID_TYPE_ROCE_V2},
-	{4, netip.MustParseAddr("127.0.0.1"), abi.IB_UVERBS_GID_TYPE_ROCE_V1},
-	{5, netip.MustParseAddr("127.0.0.1"), abi.IB_UVERBS_GID_TYPE_ROCE_V2},
-	{6, netip.MustParseAddr("127.0.0.2"), abi.IB_UVERBS_GID_TYPE_ROCE_V1},
-	{7, netip.MustParseAddr("127.0.0.2"), abi.IB_UVERBS_GID_TYPE_ROCE_V2},
-}
-
-func findGID(match func(gid) bool) (gid, bool) {
-	if i := slices.IndexFunc(gids, match); i >= 0 {
-		return gids[i], true
-	}
-	return gid{}, false
-}
-
-func gidAt(index uint8) (gid, bool) {
-	return findGID(func(g gid) bool { return g.index == index })
-}
-
-// gidOf returns the RoCE v2 entry of a local address.
-func gidOf(addr netip.Addr) (gid, bool) {
-	return findGID(func(g gid) bool { return g.addr == addr && g.kind == abi.IB_UVERBS_GID_TYPE_ROCE_V2 })
-}
-
-func isLocal(addr netip.Addr) bool {
-	_, ok := gidOf(addr)
-	return ok
-}
 
 func addrOfGID(raw [16]byte) netip.Addr { return netip.AddrFrom16(raw).Unmap() }
 
@@ -89,8 +46,8 @@ func macOf(addr netip.Addr) [6]byte {
 }
 
 // checkRoute applies the checks of rdma_check_ah_attr and ib_resolve_eth_dmac (core/verbs.c).
-func checkRoute(port, global, sourceIndex uint8, destination [16]byte) error {
-	source, ok := gidAt(sourceIndex)
+func (c *card) checkRoute(port, global, sourceIndex uint8, destination [16]byte) error {
+	source, ok := c.gidAt(sourceIndex)
 	to := addrOfGID(destination)
 	switch {
 	case port != portNumber:
@@ -99,34 +56,20 @@ func checkRoute(port, global, sourceIndex uint8, destination [16]byte) error {
 		return refuse(unix.EINVAL, "RoCE needs a global route")
 	case !ok:
 		return refuse(unix.ENODATA, "GID %d is empty", sourceIndex)
+	case source.foreign():
+		return refuse(unix.ENODEV, "GID %d belongs to another network namespace", sourceIndex)
 	case source.addr.Is4() != to.Is4():
 		return refuse(unix.EINVAL, "%v and %v are of different families", source.addr, to)
-	case !to.IsMulticast() && !isLocal(to):
+	case !to.IsMulticast() && c.dev.cardWith(to) == nil:
 		return refuse(unix.ENETUNREACH, "no route to %v", to)
 	}
 	return nil
 }
 
-func listGIDs(c *call) {
-	var entries []abi.GIDEntry
-	for _, g := range gids {
-		raw := g.addr.As16()
-		entries = append(entries, abi.GIDEntry{
-			GID: abi.Decode[[2]uint64](raw[:]), GIDIndex: uint32(g.index),
-			PortNum: portNumber, GIDType: g.kind, NetdevIfindex: loopbackIndex,
-		})
-	}
-	copy(c.out[0], abi.SliceBytes(entries))
-	c.value = uint64(len(entries))
-}
-
-// nodeGUID is big-endian, as replies hold it.
-var nodeGUID = bits.ReverseBytes64(wire.NodeGUID)
-
-func queryDevice(abi.QueryDevice) (abi.QueryDeviceResp, error) {
+func (c *card) queryDevice(abi.QueryDevice) (abi.QueryDeviceResp, error) {
 	const atomicHCA = 1
 	return abi.QueryDeviceResp{
-		FWVer: 16<<32 | 35<<16, NodeGUID: nodeGUID, SysImageGUID: nodeGUID,
+		FWVer: 16<<32 | 35<<16, NodeGUID: c.wireGUID(), SysImageGUID: c.wireGUID(),
 		VendorID: 0x02c9, VendorPartID: 0x1017,
 		DeviceCapFlags: abi.IB_UVERBS_DEVICE_PORT_ACTIVE_EVENT | abi.IB_UVERBS_DEVICE_SYS_IMAGE_GUID |
 			abi.IB_UVERBS_DEVICE_RC_RNR_NAK_GEN,
@@ -142,22 +85,26 @@ func queryDevice(abi.QueryDevice) (abi.QueryDeviceResp, error) {
 	}, nil
 }
 
-func queryDeviceEx(abi.ExQueryDevice) (abi.ExQueryDeviceResp, error) {
-	base, err := queryDevice(abi.QueryDevice{})
+func (c *card) queryDeviceEx(abi.ExQueryDevice) (abi.ExQueryDeviceResp, error) {
+	base, err := c.queryDevice(abi.QueryDevice{})
 	resp := abi.ExQueryDeviceResp{Base: base, DeviceCapFlagsEx: uint64(base.DeviceCapFlags)}
 	resp.ResponseLength = uint32(len(abi.Bytes(&resp)))
 	return resp, err
 }
 
-func queryPort(req abi.QueryPort) (abi.QueryPortResp, error) {
+func (c *card) queryPort(req abi.QueryPort) (abi.QueryPortResp, error) {
 	if req.PortNum != portNumber {
 		return abi.QueryPortResp{}, refuse(unix.EINVAL, "no port %d", req.PortNum)
 	}
-	const active, linkUp, ethernet, width4X, speedEDR = 4, 5, 2, 2, 32
+	const down, active, disabled, linkUp, ethernet, width4X, speedEDR = 1, 4, 3, 5, 2, 2, 32
+	state, physical := uint8(active), uint8(linkUp)
+	if c.down {
+		state, physical = down, disabled
+	}
 	return abi.QueryPortResp{
 		PortCapFlags: abi.IB_UVERBS_PCF_CM_SUP | abi.IB_UVERBS_PCF_IP_BASED_GIDS,
 		Flags:        abi.IB_UVERBS_QPF_GRH_REQUIRED,
-		State:        active, PhysState: linkUp, LinkLayer: ethernet, ActiveWidth: width4X, ActiveSpeed: speedEDR,
+		State:        state, PhysState: physical, LinkLayer: ethernet, ActiveWidth: width4X, ActiveSpeed: speedEDR,
 		MaxMTU: portMTU, ActiveMTU: portMTU, MaxMsgSz: maxMessage,
 		GIDTblLen: gidTableLength, PkeyTblLen: 1,
 	}, nil

@@ -4,9 +4,13 @@ package device
 
 import (
 	"errors"
+	"fmt"
 	"os"
+	"slices"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/ringlane/ringlane/internal/abi"
 )
 
 var pageSize = uint64(os.Getpagesize())
@@ -29,9 +33,29 @@ type process struct {
 // An extent is a range of a process's addresses.
 type extent struct{ addr, size uint64 }
 
-// pages returns the size of the pages that e touches.
-func (e extent) pages() int64 {
-	return int64((e.addr%pageSize + e.size + pageSize - 1) / pageSize * pageSize)
+// pages returns the size of the pages that e touches. Where the modelled pages are
+// larger than the real ones, e's first real page stands for the start of one.
+func (d *device) pages(e extent) int64 {
+	return int64((e.addr%pageSize + e.size + d.pinUnit - 1) / d.pinUnit * d.pinUnit)
+}
+
+// pinsZeroPage says whether pinning e read-only catches a page that the process has not yet written.
+func (p *process) pinsZeroPage(e extent) bool {
+	if !p.dev.cfg.PinsZeroPage {
+		return false
+	}
+	// The bits of an entry are in the kernel's Documentation/admin-guide/mm/pagemap.rst.
+	const exclusive, shared, swapped = 1 << 56, 1 << 61, 1 << 62
+	entries := make([]uint64, (e.addr%pageSize+e.size+pageSize-1)/pageSize)
+	f, err := os.Open(fmt.Sprintf("/proc/%d/pagemap", p.pid))
+	if err == nil {
+		defer f.Close()
+		_, err = f.ReadAt(abi.SliceBytes(entries), int64(e.addr/pageSize*8))
+	}
+	if err != nil {
+		p.dev.fault("cannot tell which pages have been written: %v", err)
+	}
+	return slices.ContainsFunc(entries, func(entry uint64) bool { return entry&(exclusive|shared|swapped) == 0 })
 }
 
 // pin charges e against the locked-memory limit. As in core/umem.c, pages
@@ -40,18 +64,18 @@ func (p *process) pin(e extent) error {
 	if e.size == 0 || e.addr+e.size < e.addr {
 		return refuse(unix.EINVAL, "cannot pin %d bytes at %#x", e.size, e.addr)
 	}
-	if limit := p.dev.lockLimit; limit > 0 && p.locked+e.pages() > limit {
-		return refuse(unix.ENOMEM, "%d bytes more than the %d locked would pass the limit of %d", e.pages(), p.locked, limit)
+	if limit := p.dev.lockLimit; limit > 0 && p.locked+p.dev.pages(e) > limit {
+		return refuse(unix.ENOMEM, "%d bytes more than the %d locked would pass the limit of %d", p.dev.pages(e), p.locked, limit)
 	}
 	var ends [2]byte
 	if err := p.transfer(unix.ProcessVMReadv, ends[:], []extent{{e.addr, 1}, {e.addr + e.size - 1, 1}}); err != nil {
 		return refuse(unix.EFAULT, "%d bytes at %#x: %v", e.size, e.addr, err)
 	}
-	p.charge(e.pages())
+	p.charge(p.dev.pages(e))
 	return nil
 }
 
-func (p *process) unpin(e extent) { p.charge(-e.pages()) }
+func (p *process) unpin(e extent) { p.charge(-p.dev.pages(e)) }
 
 func (p *process) charge(n int64) {
 	p.locked += n
@@ -144,6 +168,7 @@ type buffer struct {
 	proc    *process
 	extents []extent
 	inline  []byte
+	zeros   bool // the card reads the zero page in its place
 }
 
 func (b buffer) size() uint64 {
@@ -164,7 +189,12 @@ func (d *device) move(dst, src buffer) bool {
 	}
 	for left > 0 {
 		n := min(left, uint64(len(d.bounce)))
-		if !src.proc.read(d.bounce[:n], from.next(n)...) || !dst.proc.write(d.bounce[:n], to.next(n)...) {
+		if src.zeros {
+			clear(d.bounce[:n])
+		} else if !src.proc.read(d.bounce[:n], from.next(n)...) {
+			return false
+		}
+		if !dst.proc.write(d.bounce[:n], to.next(n)...) {
 			return false
 		}
 		left -= n

@@ -3,6 +3,7 @@
 package device
 
 import (
+	"maps"
 	"math/bits"
 	"net/netip"
 	"slices"
@@ -10,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/ringlane/ringlane/internal/abi"
+	"github.com/ringlane/ringlane/internal/testing/model/wire"
 )
 
 // The words of a queue pair's doorbell record. An SRQ has only the first.
@@ -50,6 +52,7 @@ type qp struct {
 
 	attr abi.QueryQPResp // the state and all that MODIFY_QP has set
 	progress
+	silent    bool   // its packets are lost
 	scheduled bool   // it is in the device's ready list
 	pauses    uint64 // how many there have been, to tell their timers apart
 }
@@ -93,12 +96,20 @@ func (ctx *context) createQP(req abi.CreateQP, c *call) (resp abi.CreateQPResp, 
 		return resp, err
 	}
 
+	if ctx.proc.pinsZeroPage(q.memory.ring) {
+		ctx.dev.fault("the rings of QP %#x were pinned before they were written, so the card would read zeros", q.number)
+	}
+	if limit := ctx.card.MaxInline; limit > 0 {
+		req.MaxInlineData = min(req.MaxInlineData, uint32(limit))
+	}
+
 	const noRegister = 1 << 31
 	copy(c.out[1], abi.Bytes(&abi.MLX5CreateQPResp{BfregIndex: noRegister}))
 	q.holdPartners(1)
 	q.uar.qps[q.number] = q
 	ctx.dev.qps[q.number] = q
 	ctx.dev.counts.Live.QPs++
+	ctx.card.counts.QPs++
 	return abi.CreateQPResp{
 		QPHandle: ctx.objects.add(q), QPN: q.number,
 		MaxSendWR: req.MaxSendWR, MaxSendSGE: req.MaxSendSGE, MaxInlineData: req.MaxInlineData,
@@ -177,6 +188,7 @@ func (q *qp) release() {
 	delete(q.uar.qps, q.number)
 	delete(ctx.dev.qps, q.number)
 	ctx.dev.counts.Live.QPs--
+	ctx.card.counts.QPs--
 }
 
 func (q *qp) report(event uint32) { q.ctx.async.pushAsync(q.userHandle, event, &q.reported) }
@@ -215,4 +227,19 @@ func (q *qp) leave(group netip.Addr) {
 	if groups[group] = without(groups[group], q); len(groups[group]) == 0 {
 		delete(groups, group)
 	}
+}
+
+func (d *device) listQPs(c *call) {
+	var list []wire.QP
+	for _, number := range slices.Sorted(maps.Keys(d.qps)) {
+		if q := d.qps[number]; uint64(number) > c.Args[0] {
+			list = append(list, wire.QP{Number: number, Peer: q.attr.DestQPNum, Card: uint32(q.ctx.card.number), Pid: uint32(q.ctx.proc.pid)})
+		}
+	}
+	c.value = uint64(copy(c.out[0], abi.SliceBytes(list)) / len(abi.Bytes(new(wire.QP))))
+}
+
+// reaches says whether q's packets arrive at other.
+func (q *qp) reaches(other *qp) bool {
+	return !q.silent && !other.silent && q.ctx.card.reaches(other.ctx.card)
 }

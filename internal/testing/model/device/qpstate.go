@@ -96,15 +96,16 @@ func (ctx *context) modifyQP(req abi.ModifyQP) (none, error) {
 		return none{}, refuse(unix.EINVAL, "from state %d to %d with mask %#x (needs %#x, takes %#x)",
 			from, to, req.AttrMask, rule.required, rule.optional)
 	}
-	if err := checkAttributes(&req); err != nil {
+	if err := ctx.card.checkAttributes(&req); err != nil {
 		return none{}, err
 	}
+	ctx.dev.counts.Modifications++
 	q.apply(&req)
 	q.enter(to)
 	return none{}, nil
 }
 
-func checkAttributes(req *abi.ModifyQP) error {
+func (c *card) checkAttributes(req *abi.ModifyQP) error {
 	for _, limit := range []struct {
 		mask               uint32
 		name               string
@@ -121,7 +122,7 @@ func checkAttributes(req *abi.ModifyQP) error {
 		}
 	}
 	if req.AttrMask&maskRoute != 0 {
-		return checkRoute(req.Dest.PortNum, req.Dest.IsGlobal, req.Dest.SGIDIndex, req.Dest.DGID)
+		return c.checkRoute(req.Dest.PortNum, req.Dest.IsGlobal, req.Dest.SGIDIndex, req.Dest.DGID)
 	}
 	return nil
 }

@@ -5,6 +5,8 @@ package device
 import (
 	"fmt"
 	"time"
+
+	"github.com/ringlane/ringlane/internal/testing/model/wire"
 )
 
 // A queue pair's turn ends after this much, so that others and commands get theirs.
@@ -113,6 +115,15 @@ func (q *qp) execute(w *wqe) (syndrome, uint64) {
 	if w.opcode == opNop {
 		return success, 0
 	}
+	switch card := q.ctx.card; {
+	case w.opcode == opWriteImm && card.NoWriteImm:
+		return localOperationError, 0
+	case len(w.inline) > 0 && card.MaxInline == wire.IgnoresInline:
+		return localProtectionError, 0
+	case len(w.inline) > card.MaxInline && card.MaxInline > 0:
+		q.ctx.dev.fault("QP %#x posted %d inline bytes to a card that takes %d", q.number, len(w.inline), card.MaxInline)
+		return localOperationError, 0
+	}
 	var access uint32
 	if w.fetches() {
 		access = localWrite
@@ -153,6 +164,9 @@ func (q *qp) finish(w *wqe, outcome syndrome, size uint64) {
 	}
 	if outcome != success {
 		c.opcode = cqeRequestError
+	}
+	if outcome == success {
+		q.ctx.card.counts.Bytes += size
 	}
 	q.sendDone += w.blocks
 	q.timeouts, q.rnrNAKs = 0, 0

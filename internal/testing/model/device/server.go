@@ -11,9 +11,11 @@ package device
 
 import (
 	"crypto/subtle"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
+	"net/netip"
 	"runtime"
 	"time"
 
@@ -25,8 +27,9 @@ import (
 
 // Config is fixed for the life of a device.
 type Config struct {
+	wire.Machine
 	Secret string    // what a process must present before it is served
-	Trace  io.Writer // if not nil, gets the reason for each refusal and failed work request
+	Trace  io.Writer `json:"-"` // if not nil, gets the reason for each refusal and failed work request
 }
 
 // A doorbell is a store to memory, which wakes nobody, so the loop polls. It
@@ -133,6 +136,7 @@ type call struct {
 	wire.Request
 	in, out [2][]byte // core and driver data
 	value   uint64
+	delay   time.Duration
 	attach  int // a descriptor to send with the reply, or -1
 }
 
@@ -160,7 +164,7 @@ func (s *server) answer(p *process) {
 			s.tracef("process %d, call %d, command %d: %v", p.pid, c.Op, c.Args[0], err)
 		}
 	}
-	reply.Value = c.value
+	reply.Value, reply.Delay = c.value, uint64(c.delay)
 	copy(s.out[:], abi.Bytes(&reply))
 	var rights []byte
 	if c.attach >= 0 {
@@ -181,21 +185,22 @@ func (s *server) dispatch(p *process, c *call) error {
 			return refuse(unix.EACCES, "wrong secret")
 		}
 		c.value = uint64(unix.Getpid())
-		return nil
+		machine, err := json.Marshal(s.cfg.Machine)
+		copy(c.out[0], machine)
+		return err
 	}
 	if c.Op != wire.ReadEvent {
 		s.step(true) // a card sees a doorbell before the system call that follows it
 	}
 	switch c.Op {
 	case wire.Devices:
-		if s.present {
-			c.value = uint64(s.index)
-		}
+		s.listCards(c)
 	case wire.OpenVerbs:
-		if !s.present {
+		card, err := s.card(c.Args[0])
+		if err != nil || !card.present {
 			return refuse(unix.ENOENT, "the device has been removed")
 		}
-		c.value = uint64(p.files.add(s.openContext(p)))
+		c.value = uint64(p.files.add(s.openContext(p, card)))
 	case wire.OpenCM:
 		c.value = uint64(p.files.add(s.openChannel(p)))
 	case wire.GetCounts:
@@ -205,10 +210,27 @@ func (s *server) dispatch(p *process, c *call) error {
 		s.faults = nil
 	case wire.SetLocked:
 		s.lockLimit = int64(c.Args[0])
-	case wire.SetPresent:
-		s.setPresent(c.Args[0] != 0)
-	case wire.SetCut:
-		s.setCut(c.Args[0] != 0)
+	case wire.SetDelay:
+		s.commandDelay = time.Duration(c.Args[0])
+	case wire.LoseRequests:
+		s.requestsToLose = int(c.Args[0])
+	case wire.ChangeCard:
+		card, err := s.card(c.Args[0])
+		if err != nil {
+			return err
+		}
+		addr, _ := netip.AddrFromSlice(c.in[0])
+		card.change(wire.Change(c.Args[1]), addr)
+	case wire.ListQPs:
+		s.listQPs(c)
+	case wire.FailQP:
+		if q := s.qps[uint32(c.Args[0])]; q != nil {
+			q.failWith(eventQPFatal)
+		}
+	case wire.SilenceQP:
+		if q := s.qps[uint32(c.Args[0])]; q != nil {
+			q.silent = c.Args[1] != 0
+		}
 	default:
 		f := p.files.get(c.File)
 		if f == nil {

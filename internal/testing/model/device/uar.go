@@ -50,7 +50,7 @@ func (ctx *context) newUAR() (*uar, error) {
 		return nil, err
 	}
 	u := &uar{ctx: ctx, fd: fd, qps: map[uint32]*qp{}, cqs: map[uint32]*cq{}}
-	if err = unix.Ftruncate(fd, int64(pageSize)); err == nil {
+	if err = unix.Ftruncate(fd, int64(ctx.dev.pinUnit)); err == nil {
 		u.page, err = unix.Mmap(fd, 0, int(pageSize), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
 	}
 	if err != nil {
@@ -68,13 +68,10 @@ func (u *uar) release() {
 	unix.Close(u.fd)
 }
 
-// firstPageID keeps the ids of pages apart from handles and from zero,
-// so that mixing them up shows.
-const firstPageID = 0x40
-
 // uarFor returns the page that a new queue names. A flag must say that it names one.
+// The ids of pages start well above zero, so that mixing them up with handles shows.
 func (ctx *context) uarFor(flagged bool, pageID uint32) (*uar, error) {
-	u := ctx.uars.get(pageID - firstPageID)
+	u := ctx.uars.get(pageID - ctx.card.FirstUAR)
 	if !flagged || u == nil {
 		return nil, refuse(unix.EINVAL, "no UAR page %d, or no flag for it", pageID)
 	}
@@ -113,8 +110,8 @@ func (ctx *context) method(c *call) error {
 		if err != nil {
 			return err
 		}
-		*handle, *pageID = uint64(ctx.objects.add(u)), uint64(firstPageID+u.id)
-		*offset, *length = (firstMapPage+uint64(u.id))*pageSize, pageSize
+		*handle, *pageID = uint64(ctx.objects.add(u)), uint64(ctx.card.FirstUAR+u.id)
+		*offset, *length = (firstMapPage+uint64(u.id))*pageSize, ctx.dev.pinUnit
 		copy(c.out[0], abi.SliceBytes(attrs))
 		return nil
 	case abi.MLX5_IB_METHOD_UAR_OBJ_DESTROY:
@@ -132,7 +129,7 @@ func (ctx *context) method(c *call) error {
 func (ctx *context) mapUAR(c *call) (err error) {
 	offset, size := c.Args[0], c.Args[1]
 	u := ctx.uars.get(uint32(offset/pageSize - firstMapPage))
-	if u == nil || size != pageSize || offset%pageSize != 0 {
+	if u == nil || size != ctx.dev.pinUnit || offset%pageSize != 0 {
 		return refuse(unix.EINVAL, "nothing to map at %#x for %d bytes", offset, size)
 	}
 	c.attach, err = unix.FcntlInt(uintptr(u.fd), unix.F_DUPFD_CLOEXEC, 0)

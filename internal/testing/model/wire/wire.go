@@ -13,24 +13,28 @@ type Op uint32
 
 // The calls. File is the open file that a call concerns.
 const (
-	Hello      Op = iota + 1 // input: the model's secret; value: its process id
-	Devices                  // value: the device's index, or 0 while it is removed
-	OpenVerbs                // value: the new file
-	OpenCM                   // value: the new file
-	Close                    //
-	Command                  // argument: the command; a uverbs or rdma_cm command, as the file is
-	Method                   // arguments: object, method; input and output: []Attr
-	GIDs                     // output: []abi.GIDEntry; value: how many
-	Map                      // arguments: offset, size; the reply carries a memfd
-	Readiness                // the reply carries a pipe that yields a byte when ReadEvent is due
-	ReadEvent                // output: one event; value: its size
-	SetOption                // arguments: id, level, name; input: the value
-	Migrate                  // arguments: id, the old file; value: events reported
-	GetCounts                // output: Counters
-	TakeFaults               // output: lines of text; value: their size
-	SetLocked                // argument: the limit in bytes
-	SetPresent               // argument: 0 removes the device, 1 brings it back
-	SetCut                   // argument: 1 loses every packet, 0 ends that
+	Hello        Op = iota + 1 // input: the model's secret; value: its process id; output: the Machine in JSON
+	Devices                    // output: []Listing; value: how many
+	OpenVerbs                  // argument: the card; value: the new file
+	OpenCM                     // value: the new file
+	Close                      //
+	Command                    // argument: the command; a uverbs or rdma_cm command, as the file is
+	Method                     // arguments: object, method; input and output: []Attr
+	GIDs                       // output: []abi.GIDEntry; value: how many
+	Map                        // arguments: offset, size; the reply carries a memfd
+	Readiness                  // the reply carries a pipe that yields a byte when ReadEvent is due
+	ReadEvent                  // output: one event; value: its size
+	SetOption                  // arguments: id, level, name; input: the value
+	Migrate                    // arguments: id, the old file; value: events reported
+	GetCounts                  // output: Counters
+	TakeFaults                 // output: lines of text; value: their size
+	SetLocked                  // argument: the limit in bytes
+	SetDelay                   // argument: how long a firmware command takes
+	LoseRequests               // argument: how many
+	ChangeCard                 // arguments: the card, a Change
+	ListQPs                    // argument: the number after which to start; output: []QP; value: how many
+	FailQP                     // argument: its number
+	SilenceQP                  // arguments: its number, and 1 to lose its packets or 0 to stop
 )
 
 // A Request heads a call.
@@ -46,6 +50,7 @@ type Request struct {
 type Reply struct {
 	Errno uint64
 	Value uint64
+	Delay uint64 // nanoseconds that the caller must wait for the firmware
 }
 
 // An Attr is an argument of an ioctl method. The model's methods have none above 8 bytes.
@@ -55,7 +60,7 @@ type Attr struct {
 	Value uint64
 }
 
-// The identity of the modelled device.
+// The identity of the first card.
 const (
 	DeviceName = "mlx5_0"
 	NodeGUID   = 0x0200_00ff_fe00_0001
@@ -65,6 +70,12 @@ const (
 type Counters struct {
 	Commands   uint64 // uverbs and rdma_cm calls: each would be a system call
 	EventReads uint64 // events read from any channel: likewise
+	Listings   uint64 // times that the devices were listed
+
+	FirmwareCommands uint64
+	Registrations    uint64 // of memory regions
+	Modifications    uint64 // of queue pairs
+	Arms             uint64 // requests for a completion event; a repeat of the last one may not count
 
 	// Doorbells counts the send doorbells seen. The device polls for them, so
 	// stores that follow each other within microseconds count once.
@@ -85,7 +96,15 @@ type Counters struct {
 	Dropped  uint64 // unreliable messages that a queue pair did not take
 	Overruns uint64 // CQs that overflowed
 
-	Live Live
+	Live  Live
+	Cards [MaxCards]CardCounters
+}
+
+// CardCounters are the counts of one card.
+type CardCounters struct {
+	Bytes uint64            // payload of the requests that it has carried out
+	QPs   int64             // that exist now
+	CQs   [MaxVectors]int64 // that exist now, by completion vector
 }
 
 // Live counts what exists now. It is the zero value when nothing is open.
