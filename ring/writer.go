@@ -146,3 +146,17 @@ func (w *Writer) publish(n int) {
 	// reader has held since the last lap. Asking early takes that off the path.
 	cpu.PrefetchWrite(&w.data[w.offset(w.position+writeAhead)])
 }
+
+// AppendFrom appends to b the bytes that were written from a position on, so
+// that they can be sent another way. The reader must not have consumed past that
+// position when the writer last wrote; one that is further back than the ring's
+// size, or ahead of the writer, gives [ErrRange].
+func (w *Writer) AppendFrom(b []byte, position uint64) ([]byte, error) {
+	n := w.position - position
+	if n > w.size {
+		return b, ErrRange
+	}
+	at := w.offset(position)
+	first := min(int(n), int(w.size)-at)
+	return append(append(b, w.data[at:at+first]...), w.data[:int(n)-first]...), nil
+}
