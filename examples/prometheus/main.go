@@ -21,16 +21,17 @@ import (
 
 	"github.com/ringlane/ringlane/examples/internal/demo"
 	"github.com/ringlane/ringlane/transport"
+	"github.com/ringlane/ringlane/transport/promstats"
 )
 
 func main() {
-	transport.SetLogger(slog.Default()) // at the default level, only fallbacks that you can cure
+	transport.SetLogger(slog.Default()) // at the default level, only fallbacks that you can fix
 	demo.Example{Serve: serve, Call: scrape}.Main()
 }
 
 func serve(ctx context.Context, address string, ready func(net.Addr)) error {
 	registry := prometheus.NewPedanticRegistry()
-	registry.MustRegister(collector{})
+	registry.MustRegister(promstats.NewCollector())
 	l, err := transport.Listen("tcp", address)
 	if err != nil {
 		return err

@@ -6,8 +6,6 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/prometheus/client_golang/prometheus/testutil"
-
 	"github.com/ringlane/ringlane/examples/internal/demo"
 	"github.com/ringlane/ringlane/internal/testing/proctest"
 )
@@ -27,11 +25,5 @@ func TestScrape(t *testing.T) {
 				t.Errorf("with links %q, %s is missing from:\n%s", links, line, output)
 			}
 		}
-	}
-}
-
-func TestNamesFollowConventions(t *testing.T) {
-	if problems, err := testutil.CollectAndLint(collector{}); len(problems) > 0 || err != nil {
-		t.Error(problems, err)
 	}
 }

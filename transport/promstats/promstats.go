@@ -1,4 +1,10 @@
-package main
+// Package promstats exports the counters of package transport to Prometheus:
+//
+//	prometheus.MustRegister(promstats.NewCollector())
+//
+// It is a module of its own, so that programs that do not import it do not
+// depend on the Prometheus client.
+package promstats
 
 import (
 	"github.com/prometheus/client_golang/prometheus"
@@ -6,7 +12,11 @@ import (
 	"github.com/ringlane/ringlane/transport"
 )
 
-// collector exports [transport.ProcessStats]. Copy this file into your service.
+// NewCollector returns a collector that reads [transport.ProcessStats] at each
+// scrape. Its metrics are named ringlane_*, and each has a link label. They
+// cover the whole process, so a registry takes one such collector.
+func NewCollector() prometheus.Collector { return collector{} }
+
 type collector struct{}
 
 func describe(name, help string, labels ...string) *prometheus.Desc {
@@ -19,9 +29,9 @@ var (
 	read      = describe("read_bytes_total", "Bytes read from streams.")
 	written   = describe("written_bytes_total", "Bytes written to streams.")
 	stalls    = describe("stalls_total", "Writes that found the ring full.")
-	sleeps    = describe("sleeps_total", "Times that a call slept in place of spinning.")
+	sleeps    = describe("sleeps_total", "Times that a blocked call slept instead of spinning.")
 	locked    = describe("locked_bytes", "Memory now pinned for RDMA devices.")
-	fallbacks = describe("fallbacks_total", "Dials that passed the link over.", "reason")
+	fallbacks = describe("fallbacks_total", "Dials that could not use the link.", "reason")
 )
 
 func (collector) Describe(descriptions chan<- *prometheus.Desc) {
