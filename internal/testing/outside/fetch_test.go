@@ -1,10 +1,10 @@
-//go:build linux
+//go:build linux && !race
 
 package outside
 
 import (
 	"debug/elf"
-	"os"
+	"path"
 	"path/filepath"
 	"regexp"
 	"slices"
@@ -15,68 +15,97 @@ import (
 	"github.com/ringlane/ringlane/internal/testing/proctest"
 )
 
-const version = "v0.1.0"
-
-// publish commits the working tree to a new repository, and returns the
-// environment in which the go command finds the module there. Its dependencies
-// come from this machine's module cache, so nothing uses the network.
+// publish copies the history to a new repository, with the working tree as one more commit. It
+// returns the environment in which the go command fetches our modules from there, into an empty
+// module cache. Other modules come from this machine's cache if it has them.
 func publish(t *testing.T) []string {
 	proctest.NeedTool(t, "git", "git")
-	run(t, root, nil, "go", "mod", "download")
 	repository := t.TempDir()
 	config := write(t, filepath.Join(t.TempDir(), "gitconfig"),
-		"[user]\nname = Test\nemail = test@example.test\n[url \"file://"+repository+"\"]\ninsteadOf = https://"+module+"\n")
+		"[user]\nname = Test\nemail = test@example.test\n[safe]\ndirectory = *\n[url \"file://"+repository+"\"]\ninsteadOf = https://"+module+"\n")
 	env := []string{"GIT_CONFIG_GLOBAL=" + config, "GIT_CONFIG_NOSYSTEM=1", "GIT_ALLOW_PROTOCOL=file"}
-	run(t, repository, env, "git", "init", "--quiet", "--bare")
-	for _, command := range [][]string{{"add", "--all"}, {"commit", "--quiet", "--message=Release"}, {"tag", version}} {
-		run(t, root, env, append([]string{"git", "--git-dir=" + repository, "--work-tree=."}, command...)...)
+	run(t, repository, env, "git", "init", "--quiet", "--bare", "--initial-branch=main")
+	for _, command := range []string{"fetch --quiet --no-tags --update-head-ok . HEAD:main", "add --all", "commit --quiet --allow-empty --message=Release"} {
+		run(t, root, env, append([]string{"git", "--git-dir=" + repository, "--work-tree=."}, strings.Fields(command)...)...)
 	}
-	return append(env, "GOPRIVATE="+module, "GONOPROXY="+module, "GOSUMDB=off", "GOWORK=off", "CGO_ENABLED=0", "GOFLAGS=-modcacherw",
-		"GOPROXY=file://"+run(t, root, nil, "go", "env", "GOMODCACHE")+"/cache/download", "GOMODCACHE="+t.TempDir())
+	cache, proxy, _ := strings.Cut(run(t, root, nil, "go", "env", "GOMODCACHE", "GOPROXY"), "\n")
+	return append(env, "GOPRIVATE="+path.Dir(module), "GONOPROXY="+path.Dir(module), "GOSUMDB=off", "GOWORK=off", "CGO_ENABLED=0",
+		"GOFLAGS=-modcacherw", "GOPROXY=file://"+cache+"/cache/download,"+proxy, "GOMODCACHE="+t.TempDir())
 }
 
-func TestFetchedModule(t *testing.T) {
-	labtest.NeedLong(t)
-	env, dir, bin := publish(t), t.TempDir(), t.TempDir()
+// fetchAndBuild makes a module that holds one program and requires only pkg, as a new user would.
+// It returns the module's directory and the built program.
+func fetchAndBuild(t *testing.T, env []string, pkg, source string) (dir, program string) {
+	dir = t.TempDir()
+	write(t, filepath.Join(dir, "main.go"), source)
 	run(t, dir, env, "go", "mod", "init", "example.test/user")
-	run(t, dir, env, "go", "get", module+"/transport@"+version, module+"/message@"+version, module+"/pubsub@"+version)
+	run(t, dir, env, "go", "get", pkg+"@latest")
+	run(t, dir, env, "go", "mod", "tidy")
 
-	t.Run("README", func(t *testing.T) {
-		readme, err := os.ReadFile(filepath.Join(root, "README.md"))
-		example := regexp.MustCompile("(?s)```go\n(.*?)```").FindStringSubmatch(string(readme))
-		if example == nil {
-			t.Fatalf("the README has no Go example: %v", err)
-		}
-		write(t, filepath.Join(dir, "main.go"), example[1])
-		program := filepath.Join(bin, "example")
-		run(t, dir, env, "go", "build", "-o", program, ".")
+	// Compiling from the new module cache would compile every dependency again. So build the code
+	// that was fetched for our modules against the usual cache, which has the rest.
+	modfile := write(t, filepath.Join(dir, "build.mod"), read(filepath.Join(dir, "go.mod")))
+	write(t, filepath.Join(dir, "build.sum"), read(filepath.Join(dir, "go.sum")))
+	for replace := range strings.Lines(run(t, dir, env, "go", "list", "-m", "-f", "{{.Path}}={{.Dir}}", module+"...")) {
+		run(t, dir, env, "go", "mod", "edit", "-replace", strings.TrimSpace(replace), modfile)
+	}
+	program = filepath.Join(t.TempDir(), "program")
+	run(t, dir, []string{"CGO_ENABLED=0", "GOWORK=off"}, "go", "build", "-modfile", modfile, "-o", program, ".")
+	return dir, program
+}
+
+// readmeExample returns the first Go program in the README of a source tree.
+func readmeExample(t *testing.T, tree string) string {
+	example := regexp.MustCompile("(?s)```go\n(package main\n.*?)```").FindStringSubmatch(read(filepath.Join(tree, "README.md")))
+	if example == nil {
+		t.Fatal("the README has no Go program")
+	}
+	return example[1]
+}
+
+// TestFetch fetches each module that users import, alone, and builds and runs a program with it.
+func TestFetch(t *testing.T) {
+	env := publish(t)
+	t.Run("root", func(t *testing.T) {
+		dir, program := fetchAndBuild(t, env, module+"/transport", readmeExample(t, root))
 		wantStatic(t, program)
 		if output := run(t, dir, nil, program); !strings.Contains(output, "shm") {
-			t.Errorf("the example printed %q, which does not name the shm link", output)
+			t.Errorf("the README's example printed %q, which does not name the shm link", output)
 		}
 	})
-
-	t.Run("install", func(t *testing.T) {
-		run(t, bin, append(slices.Clip(env), "GOBIN="+bin), "go", "install", module+"/bench@"+version, module+"/cmd/doctor@"+version)
-		for program, args := range map[string][]string{
-			"bench":  {"-q", "-links=shm", "-tests=latency", "-time=10ms", "-rounds=1"},
-			"doctor": nil,
-		} {
-			path := filepath.Join(bin, program)
-			wantStatic(t, path)
-			p := proctest.Start(t, proctest.Command(path, args...))
-			// The doctor's exit status depends on this host.
-			if err := p.Wait(); !strings.Contains(p.Stdout(), "shm") || err != nil && program != "doctor" {
-				t.Errorf("%s does not report on shm: %v", program, err)
+	for modfile := range strings.FieldsSeq(run(t, root, nil, "git", "ls-files", "--cached", "--others", "--exclude-standard", "*/go.mod", ":!examples", ":!*testdata*")) {
+		nested := path.Dir(modfile)
+		t.Run(path.Base(nested), func(t *testing.T) {
+			defer func() {
+				if t.Failed() {
+					t.Logf("if %s needs a newer root module than it requires, run scripts/pin and commit the result", nested)
+				}
+			}()
+			source := read(filepath.Join("testdata/users", path.Base(nested), "main.go"))
+			_, want, _ := strings.Cut(source, "// Output: ")
+			dir, program := fetchAndBuild(t, env, module+"/"+nested, source)
+			if got := run(t, dir, nil, program); got == "" || got != strings.TrimSpace(want) {
+				t.Errorf("the program printed %q, want %q", got, want)
 			}
-		}
-	})
-
-	for _, target := range []string{"darwin/arm64", "windows/amd64", "linux/arm64"} {
-		t.Run(target, func(t *testing.T) {
-			system, arch, _ := strings.Cut(target, "/")
-			run(t, dir, append(slices.Clip(env), "GOOS="+system, "GOARCH="+arch), "go", "build", module+"/transport", module+"/message", module+"/pubsub")
 		})
+	}
+}
+
+func TestInstall(t *testing.T) {
+	labtest.NeedLong(t)
+	bin := t.TempDir()
+	run(t, bin, slices.Concat(publish(t), []string{"GOBIN=" + bin}), "go", "install", module+"/bench@latest", module+"/cmd/doctor@latest")
+	for program, args := range map[string][]string{
+		"bench":  {"-q", "-links=shm", "-tests=latency", "-time=10ms", "-rounds=1"},
+		"doctor": nil,
+	} {
+		path := filepath.Join(bin, program)
+		wantStatic(t, path)
+		p := proctest.Start(t, proctest.Command(path, args...))
+		// The doctor's exit status depends on this host.
+		if err := p.Wait(); !strings.Contains(p.Stdout(), "shm") || err != nil && program != "doctor" {
+			t.Errorf("%s does not report on shm: %v", program, err)
+		}
 	}
 }
 

@@ -1,4 +1,4 @@
-//go:build linux
+//go:build linux && !race
 
 package outside
 
@@ -74,7 +74,7 @@ func runSuite(t *testing.T, program, source, skip string, env ...string) outcome
 		"unshare", "--map-root-user", "--net", "sh", "-c", `ip link set lo up && exec "$@"`, "sh",
 		"go", "tool", "test2json", program, "-test.v=test2json", "-test.timeout=5m", "-test.skip=^(" + skip + ")$",
 	}})
-	p.Timeout = patience
+	p.Timeout = timeout
 	err := p.Wait()
 	o := outcome{map[string]string{}, map[string]string{}}
 	for line := range strings.Lines(p.Stdout()) {

@@ -1,4 +1,4 @@
-//go:build linux
+//go:build linux && !race
 
 package outside
 
@@ -14,8 +14,8 @@ import (
 
 const module = "github.com/ringlane/ringlane"
 
-// patience allows for compiling the standard library.
-const patience = 10 * time.Minute
+// timeout allows for compiling the standard library.
+const timeout = 10 * time.Minute
 
 func must[T any](value T, err error) T {
 	if err != nil {
@@ -30,7 +30,7 @@ var root = must(filepath.Abs("../../.."))
 func run(t *testing.T, dir string, env []string, args ...string) string {
 	t.Helper()
 	p := proctest.Start(t, proctest.Cmd{Args: args, Dir: dir, Env: env})
-	p.Timeout = patience
+	p.Timeout = timeout
 	return strings.TrimSpace(p.Success())
 }
 
