@@ -102,21 +102,44 @@ func (v Version) Build(ctx context.Context, sourceDir, out string) error {
 	}
 	defer os.RemoveAll(scratch)
 
-	// An overlay places the program inside the tree, where it may import that version's device model.
+	// An overlay places the program inside the tree, where it may import the device model.
 	const place = "internal/overlaid"
-	model := map[Version]string{First: "/internal/model", Today: "/internal/testing/model"}[v]
-	join, overlay := filepath.Join(scratch, "join_model.go"), filepath.Join(scratch, "overlay.json")
-	replace := map[string]string{}
-	for _, source := range append(sources, join) {
+	replace, err := modelOverlay(ctx, tree, place)
+	if err != nil {
+		return err
+	}
+	for _, source := range sources {
 		replace[filepath.Join(tree, place, filepath.Base(source))] = source
 	}
+	overlay := filepath.Join(scratch, "overlay.json")
 	encoded, err := json.Marshal(struct{ Replace map[string]string }{replace})
-	if err := errors.Join(err, os.WriteFile(overlay, encoded, 0o666),
-		os.WriteFile(join, fmt.Appendf(nil, "package main\n\nimport _ %q\n", module+model), 0o666)); err != nil {
+	if err := errors.Join(err, os.WriteFile(overlay, encoded, 0o666)); err != nil {
 		return err
 	}
 	_, err = run(ctx, tree, "go", "build", "-buildvcs=false", "-ldflags=-w", "-overlay", overlay, "-o", out, "./"+place)
 	return err
+}
+
+// modelOverlay returns the files that make the program at place join the device model. The first
+// release gets today's model, since a model's client and its process must be of one version.
+func modelOverlay(ctx context.Context, tree, place string) (map[string]string, error) {
+	checkout, err := Today.Tree(ctx)
+	if err != nil {
+		return nil, err
+	}
+	parts := filepath.Join(checkout, "internal/testing/release/testdata/overlay")
+	replace := map[string]string{filepath.Join(tree, place, "join_model.go"): filepath.Join(parts, "join_model.go")}
+	if tree == checkout {
+		return replace, nil
+	}
+	replace[filepath.Join(tree, "internal/kernel/additions.go")] = filepath.Join(parts, "kernel_additions.go")
+	for _, pattern := range []string{"internal/abi/*.go", "internal/testing/model/*.go", "internal/testing/model/*/*.go"} {
+		files, _ := filepath.Glob(filepath.Join(checkout, pattern))
+		for _, file := range files {
+			replace[tree+strings.TrimPrefix(file, checkout)] = file
+		}
+	}
+	return replace, nil
 }
 
 // Tree returns the directory that holds the version's source. The first release is unpacked once

@@ -1,0 +1,3 @@
+package main
+
+import _ "github.com/ringlane/ringlane/internal/testing/model"
