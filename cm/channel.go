@@ -17,15 +17,19 @@ import (
 	"github.com/ringlane/ringlane/internal/kernel"
 )
 
-// Locks nest in this order: ID.serving, ID.mu, migration, Channel.exclusion,
-// Channel.io, and last Channel.mu or ID.inboxMu.
+// Locks nest in this order: Channel.delivering, ID.serving, ID.mu, migration,
+// Channel.exclusion, Channel.io, and last Channel.mu or ID.inboxMu.
 
 // Channel is an event channel: one descriptor and one goroutine that serve any
 // number of ids.
 type Channel struct {
 	kernel kernel.Kernel
-	thread threadMark    // set while the goroutine runs a handler
-	done   chan struct{} // closed when the goroutine has ended
+	done   chan struct{} // closed when the goroutine and its workers have ended
+
+	delivering sync.Mutex     // held while an event is served, so that handlers run one at a time
+	thread     threadMark     // set while a handler runs
+	workers    sync.WaitGroup // see ID.prepare
+	working    chan struct{}  // holds a value for each worker that is in the kernel
 
 	// io is held shared across each use of file together with the change to ids
 	// that follows from it. So whoever holds it exclusively finds every id that
@@ -36,7 +40,7 @@ type Channel struct {
 
 	mu      sync.Mutex
 	ids     map[uint64]*ID // by the uid of the id, and by that of each of its groups
-	ready   []*ID          // one entry for each event in an inbox
+	ready   []*ID          // at least one entry for each event in an inbox that is not paused
 	failure error          // why no more ids are taken: ErrClosed, or a broken descriptor
 	closing bool
 }
@@ -53,7 +57,7 @@ func Open() (*Channel, error) {
 	if err != nil {
 		return nil, opError("open", Addr{}, openError(err))
 	}
-	c := &Channel{kernel: k, file: file, ids: make(map[uint64]*ID), done: make(chan struct{})}
+	c := &Channel{kernel: k, file: file, ids: make(map[uint64]*ID), done: make(chan struct{}), working: make(chan struct{}, maxWorking)}
 	go c.dispatch()
 	return c, nil
 }
@@ -153,6 +157,7 @@ const (
 // dispatch is the channel's goroutine.
 func (c *Channel) dispatch() {
 	defer close(c.done)
+	defer c.workers.Wait()
 	defer c.serveReady()
 	for failures := 0; ; {
 		c.serveReady()

@@ -67,7 +67,7 @@ func (id *ID) StartConnect(p Params) error {
 
 func (id *ID) connect(p Params) error {
 	const cure = "resolve the address and the route first, and connect once"
-	if id.device.guid == 0 || id.phase != phaseIdle {
+	if !id.device.known() || id.phase != phaseIdle {
 		return invalid(cure)
 	}
 	param, err := id.encodeParams(p, messageRequest, MaxResponderResources, MaxInitiatorDepth)

@@ -22,18 +22,61 @@ type result struct {
 	err   error
 }
 
-// serve delivers the oldest event in the inbox, on the goroutine of c. The
-// caller holds no lock.
-func (id *ID) serve(c *Channel) {
-	id.serving.Lock()
-	defer id.serving.Unlock()
+// maxWorking bounds the threads that wait for a card's firmware on behalf of one channel.
+const maxWorking = 16
 
+// take removes the oldest event from the inbox. It leaves a reply to a connection
+// request there, and starts a worker for it.
+func (id *ID) take(c *Channel) (in incoming, ok bool) {
 	id.inboxMu.Lock()
-	in := id.inbox[0]
+	defer id.inboxMu.Unlock()
+	if id.paused || len(id.inbox) == 0 {
+		return in, false
+	}
+	if in = id.inbox[0]; EventType(in.raw.Event) == EventConnectResponse && in.prepared == nil {
+		id.paused = true
+		c.workers.Go(func() { id.prepare(c, in) })
+		return in, false
+	}
 	if id.inbox = id.inbox[1:]; len(id.inbox) == 0 {
 		id.inbox = nil
 	}
+	return in, true
+}
+
+// prepare makes the queue pair ready after the peer's reply. That waits for the
+// card's firmware, so it runs beside the channel's goroutine. Then it serves the
+// reply and the id's later events, which have waited to keep their order.
+func (id *ID) prepare(c *Channel, in incoming) {
+	var event Event
+	c.working <- struct{}{}
+	id.mu.Lock()
+	if id.failure == nil {
+		event.Peer = id.decodePeer(&in.raw)
+		event.Type, event.Err = id.onResponse(event.Peer)
+	}
+	id.mu.Unlock()
+	<-c.working
+
+	id.inboxMu.Lock()
+	id.inbox[0].prepared, id.paused = &event, false
+	waiting := len(id.inbox)
 	id.inboxMu.Unlock()
+	for range waiting {
+		id.serve(c)
+	}
+}
+
+// serve delivers the oldest event in the inbox, if it is ready. The caller holds no lock.
+func (id *ID) serve(c *Channel) {
+	c.delivering.Lock()
+	defer c.delivering.Unlock()
+	id.serving.Lock()
+	defer id.serving.Unlock()
+	in, ok := id.take(c)
+	if !ok {
+		return
+	}
 
 	id.mu.Lock()
 	var event Event

@@ -11,9 +11,9 @@ import (
 // device is the port that an id is bound to. It is opened only when needed, so
 // that a request can be rejected, or a datagram service resolved, without it.
 type device struct {
-	guid  verbs.GUID // zero while the id has no device
+	guid  verbs.GUID // zero on many virtual functions
 	index int
-	port  uint8
+	port  uint8 // zero while the id has no device
 
 	// Set by open.
 	context                                  *verbs.Context
@@ -23,11 +23,13 @@ type device struct {
 var errNoDeviceYet = explain("the id has no device until it is resolved, or bound to an address of a device's own interface",
 	ErrNoDevice, unix.ENODEV)
 
+func (d *device) known() bool { return d.port != 0 }
+
 func (d *device) open() error {
 	if d.context != nil {
 		return nil
 	}
-	if d.guid == 0 {
+	if !d.known() {
 		return errNoDeviceYet
 	}
 	context, err := verbs.OpenShared(d.guid, d.index)

@@ -31,7 +31,7 @@ const (
 	EventDeviceRemoval                    // the device is going; the id can only be closed
 	EventMulticastJoin                    // consumed by Join
 	EventMulticastError                   // a group has been lost
-	EventAddrChange                       // a bonded interface has failed over; the id still works
+	EventAddrChange                       // a bond has failed over; the id stays on the old card, so make a new one
 	EventTimewaitExit                     // the old connection's packets are gone, so its queue pair may be reused
 
 	// EventChannelError says that the id will get no more events and can only be closed.
@@ -77,16 +77,17 @@ type Event struct {
 	Group *Group
 }
 
-// Handler receives events on the channel's goroutine, one at a time and in
-// order. The channel's other ids wait meanwhile, so it should be brief. It may
+// Handler receives events. A channel calls one handler at a time, and delivers each id's
+// events in order. The channel's other ids wait meanwhile, so it should be brief. It may
 // call any method that takes no context.Context, Close included.
 type Handler func(Event)
 
 // incoming is an event that has been read and not yet served.
 type incoming struct {
-	raw     abi.UCMEventResp
-	child   *ID   // the new id of a request
-	failure error // in place of raw: the id is lost
+	raw      abi.UCMEventResp
+	child    *ID    // the new id of a request
+	failure  error  // in place of raw: the id is lost
+	prepared *Event // the outcome of a reply; see ID.prepare
 }
 
 // translate does what an event calls for and returns it in the caller's terms.
@@ -112,8 +113,7 @@ func (id *ID) translate(in *incoming) (Event, bool) {
 		event.ID, event.Listener, event.Peer = in.child, id, id.decodePeer(&in.raw)
 		return event, in.child.adopt(id, event.Peer) == nil
 	case EventConnectResponse:
-		event.Peer = id.decodePeer(&in.raw)
-		event.Type, event.Err = id.onResponse(event.Peer)
+		event.Type, event.Err, event.Peer = in.prepared.Type, in.prepared.Err, in.prepared.Peer
 	case EventEstablished:
 		event.Peer = id.decodePeer(&in.raw)
 		event.Type, event.Err = id.onEstablished(event.Peer)

@@ -42,6 +42,7 @@ type ID struct {
 
 	inboxMu sync.Mutex
 	inbox   []incoming // read from the kernel and not yet served
+	paused  bool       // while a worker prepares the first of them
 
 	serving sync.Mutex // held while an event is served, its handler included
 	thread  threadMark // set while the handler runs
@@ -58,6 +59,7 @@ type ID struct {
 	device        device
 	qp            *verbs.QP
 	qpConfig      QPConfig
+	qpPlace       qpPlace
 	groups        map[uint64]*Group
 	connection
 }

@@ -129,7 +129,7 @@ func (g *Group) check() error {
 		return invalid("not a multicast address")
 	case g.mode != FullMember && g.mode != SendOnly:
 		return invalid("unknown mode %d", g.mode)
-	case g.id.device.guid == 0:
+	case !g.id.device.known():
 		return errNoDeviceYet
 	default:
 		return nil
@@ -196,7 +196,7 @@ func (id *ID) ipv6Source() (verbs.GIDEntry, error) {
 	if err := id.device.open(); err != nil {
 		return verbs.GIDEntry{}, err
 	}
-	table, err := id.device.context.GIDs()
+	table, err := id.device.context.LocalGIDs()
 	if err != nil {
 		return verbs.GIDEntry{}, err
 	}

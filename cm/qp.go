@@ -88,14 +88,14 @@ func (id *ID) AttachQP(qp *verbs.QP, config QPConfig) error {
 		switch {
 		case qp == nil || qp.Type() != id.qpType:
 			return invalid("the id needs a queue pair of type %v", id.qpType)
-		case qp.PD().Context().Device().GUID != id.device.guid:
+		case qp.PD().Context().Device() != id.device.context.Device():
 			return invalid("the queue pair is on another device; make it from ID.Device")
 		case id.qp != nil:
 			return invalid("the id has a queue pair already")
 		case !id.datagram() && id.phase != phaseIdle && id.phase != phaseRequested:
 			return invalid("a queue pair is attached before Connect or Accept")
 		}
-		id.qp, id.qpConfig = qp, config
+		id.qp, id.qpConfig, id.qpPlace = qp, config, qpPlace{}
 		err := id.advanceQP(verbs.StateInit)
 		if err == nil && id.datagram() {
 			if err = qp.Modify(verbs.QPAttr{State: verbs.StateRTR}, verbs.AttrState); err == nil {
@@ -109,9 +109,14 @@ func (id *ID) AttachQP(qp *verbs.QP, config QPConfig) error {
 	})
 }
 
+// A qpPlace is the port and partition that a queue pair was given in INIT.
+type qpPlace struct {
+	port      uint8
+	pkeyIndex uint16
+}
+
 // readyQP takes the queue pair from INIT to RTS, once the peer's parameters are known.
 func (id *ID) readyQP() error {
-	// INIT comes again because the handshake may have changed the port or partition.
 	for _, state := range []verbs.QPState{verbs.StateInit, verbs.StateRTR, verbs.StateRTS} {
 		if err := id.advanceQP(state); err != nil {
 			return err
@@ -130,6 +135,17 @@ func (id *ID) advanceQP(state verbs.QPState) error {
 	}
 	if mask == 0 { // on iWARP the kernel takes the last step
 		return nil
+	}
+	if state == verbs.StateInit {
+		// The step is repeated only if the handshake has changed the port or partition.
+		place := qpPlace{id.device.port, attr.PKeyIndex}
+		if mask&verbs.AttrPort != 0 {
+			place.port = attr.Port
+		}
+		if place == id.qpPlace {
+			return nil
+		}
+		id.qpPlace = place
 	}
 	// A server's attributes hold the client's wishes, and not yet the outcome.
 	attr.ResponderResources, attr.InitiatorDepth = id.responderResources, id.initiatorDepth
@@ -156,7 +172,7 @@ func (id *ID) flushQP() error {
 // see [QPConfig] for those that are worth overriding.
 func (id *ID) InitQPAttr(state verbs.QPState) (attr verbs.QPAttr, mask verbs.QPAttrMask, err error) {
 	err = id.do("query queue pair attributes", func() (err error) {
-		if id.device.guid == 0 {
+		if !id.device.known() {
 			return errNoDeviceYet
 		}
 		attr, mask, err = id.qpAttr(state)

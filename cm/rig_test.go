@@ -48,9 +48,11 @@ func labRig(t *testing.T) *rig {
 }
 
 // modelRig runs on the software device.
-func modelRig(t *testing.T) *rig {
+func modelRig(t *testing.T) *rig { return machineRig(t, model.Machine{}) }
+
+func machineRig(t *testing.T, machine model.Machine) *rig {
 	leaktest.Check(t)
-	m := model.Start(t)
+	m := model.StartWith(t, machine)
 	t.Cleanup(func() {
 		if live := m.Counters().Live; live != (model.Live{}) {
 			t.Errorf("left on the device: %+v", live)

@@ -68,7 +68,7 @@ func (id *ID) resolveAddr(src, dst Addr) (err error) {
 			return invalid("the source %v and the destination %v are of different families", src, dst)
 		}
 	}
-	if id.device.guid == 0 || !id.remote.IsValid() {
+	if !id.device.known() || !id.remote.IsValid() {
 		id.remote = dst // for errors; a resolved id keeps its peer
 	}
 	err = id.command(abi.RDMA_USER_CM_CMD_RESOLVE_ADDR, abi.Bytes(&req), nil)
@@ -123,7 +123,8 @@ type pathReply struct {
 }
 
 // Paths returns the path records of the id's route: none before it is resolved
-// or on iWARP, one on RoCE, and up to [MaxPaths] on InfiniBand. The Preference
+// or on iWARP, one on RoCE, and on InfiniBand up to [MaxPaths], of which Linux
+// 6.12 gives two at most. The Preference
 // of each holds its flags, such as [PathPrimary]. On RoCE the LIDs mean nothing.
 func (id *ID) Paths() ([]sa.PathRecord, error) {
 	var paths []sa.PathRecord

@@ -149,6 +149,10 @@ func (c *Context) ReplyPath(wc *WC, buf []byte, port uint8) (AHAttr, error) {
 		return AHAttr{}, err
 	}
 	sender, multicast := h.Src.Addr(), h.Dst.Addr().IsMulticast()
+	if multicast {
+		local, _ := c.LocalGIDs() // if they are unknown, any entry is better than none
+		entries = append(local, entries...)
+	}
 	for _, e := range entries {
 		own := e.GID.Addr()
 		alike := own.Is4() == sender.Is4() && own.IsLinkLocalUnicast() == sender.IsLinkLocalUnicast()

@@ -57,7 +57,7 @@ func newContext(d Device, p provider.Provider) (*Context, error) {
 		return nil, errors.Join(err, c.p.Close())
 	}
 	c.background.Go(c.readEvents)
-	if removalIsSilent(d) {
+	if isSoftware(d) {
 		c.background.Go(c.watchForRemoval)
 	}
 	return c, nil
@@ -82,7 +82,7 @@ func (c *Context) destroy() error {
 // Device returns the device that the context is for.
 func (c *Context) Device() Device { return c.device }
 
-// Provider returns the name of the provider in use: "rxe", "mlx5" or a registered one.
+// Provider returns the name of the provider in use: "mlx5", "rxe", "siw" or a registered one.
 func (c *Context) Provider() string { return c.provider }
 
 // Attr returns the device's identity and limits.

@@ -8,7 +8,6 @@ import (
 	"math"
 	"sync"
 
-	"github.com/ringlane/ringlane/internal/abi"
 	"github.com/ringlane/ringlane/verbs/provider"
 )
 
@@ -84,12 +83,13 @@ func (c *Context) CreateCQ(cfg CQConfig) (*CQ, error) {
 	return cq, nil
 }
 
-// wrapQueue describes the failure to create a queue. Cards pin their queues.
+// wrapQueue describes the failure to create a queue. Cards pin their queues, and
+// their firmware also answers ENOMEM when it has no more of them.
 func (c *Context) wrapQueue(op string, err error) error {
-	if c.device.raw.Driver == abi.RDMA_DRIVER_RXE {
+	if isSoftware(c.device) {
 		return c.wrap(op, err)
 	}
-	return c.wrapPinning(op, err)
+	return c.wrapPinning(op, "queues", err)
 }
 
 // Cap returns how many completions the queue holds.

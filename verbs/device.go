@@ -8,10 +8,14 @@ import (
 	"fmt"
 	"os"
 	"slices"
+	"strconv"
 	"sync"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/ringlane/ringlane/internal/abi"
 	"github.com/ringlane/ringlane/internal/kernel"
+	"github.com/ringlane/ringlane/verbs/internal/siw"
 	"github.com/ringlane/ringlane/verbs/mlx5"
 	"github.com/ringlane/ringlane/verbs/provider"
 	"github.com/ringlane/ringlane/verbs/rxe"
@@ -20,6 +24,7 @@ import (
 // builtin holds the native providers by driver id.
 var builtin = map[uint32]provider.Provider{
 	abi.RDMA_DRIVER_RXE:  {Name: "rxe", Open: rxe.Open},
+	abi.RDMA_DRIVER_SIW:  {Name: "siw", Open: siw.Open},
 	abi.RDMA_DRIVER_MLX5: {Name: "mlx5", Open: mlx5.Open},
 }
 
@@ -53,6 +58,16 @@ func Devices() ([]Device, error) {
 	return devices, nil
 }
 
+// NUMANode returns the NUMA node to which the device is attached, or -1 if it
+// has none or the host does not say.
+func (d Device) NUMANode() int {
+	text, _ := kernel.Current().Attribute(d.raw, "device/numa_node")
+	if node, err := strconv.Atoi(text); err == nil {
+		return node
+	}
+	return -1
+}
+
 // Open opens the device of that name, or the first device if name is empty.
 func Open(name string) (*Context, error) {
 	devices, err := Devices()
@@ -76,25 +91,35 @@ func Open(name string) (*Context, error) {
 func (d Device) Open() (*Context, error) { return d.OpenWith("") }
 
 // OpenWith opens the device with the named provider, such as "libibverbs". An
-// empty name means RINGLANE_PROVIDER's, or else the built-in provider, or else
-// the first registered one that can.
+// empty name means the one that RINGLANE_PROVIDER names. If that is not set
+// either, OpenWith tries the built-in provider for the device. If there is none,
+// or it does not support this card or kernel, the registered providers are tried in order.
 func (d Device) OpenWith(providerName string) (*Context, error) {
 	if d.raw.Name == "" {
 		return nil, invalid("open", "the Device did not come from Devices")
 	}
 	providerName = cmp.Or(providerName, os.Getenv(providerVariable))
 	candidates := provider.Registered()
-	if p, ok := builtin[d.raw.Driver]; ok && (providerName == "" || providerName == p.Name) {
-		candidates = []provider.Provider{p}
+	native, hasNative := builtin[d.raw.Driver]
+	if hasNative {
+		candidates = slices.Insert(candidates, 0, native)
 	}
 	var failures error
-	for _, p := range candidates {
+	for i, p := range candidates {
 		if providerName != "" && providerName != p.Name {
 			continue
 		}
 		c, err := newContext(d, p)
 		if err == nil {
 			return c, nil
+		}
+		if hasNative && i == 0 {
+			if !isRefusal(err) {
+				return nil, openError(d, err)
+			}
+			if len(candidates) == 1 {
+				err = fmt.Errorf("%w (to try the system's libibverbs instead, import _ %q)", err, optInModule)
+			}
 		}
 		failures = errors.Join(failures, err)
 	}
@@ -108,6 +133,11 @@ func (d Device) OpenWith(providerName string) (*Context, error) {
 	return nil, fmt.Errorf("verbs: open %s: %w: %s (to use the system's libibverbs, import _ %q)", d.Name, ErrNoProvider, why, optInModule)
 }
 
+// isRefusal reports whether another provider might succeed where one has failed with err.
+func isRefusal(err error) bool {
+	return errors.Is(err, errors.ErrUnsupported) || errors.Is(err, unix.EPROTONOSUPPORT) || errors.Is(err, unix.ENOTTY)
+}
+
 // shared holds the contexts that OpenShared has given out.
 var shared struct {
 	sync.Mutex
@@ -117,17 +147,17 @@ var shared struct {
 // AnyIndex tells [OpenShared] to go by the GUID alone.
 const AnyIndex = -1
 
-// OpenShared returns the process's shared context for the device with this GUID,
-// as the connection manager reports it. The kernel's device index, or [AnyIndex],
-// chooses among devices with equal GUIDs, which virtual functions can have.
+// OpenShared returns the process's shared context for the device with this GUID
+// and kernel index, as the connection manager reports them. Virtual functions can
+// have equal GUIDs, often zero. If the index is [AnyIndex] or cannot be checked,
+// and several devices match, OpenShared returns an error instead of guessing.
 //
-// While the context is open the call makes no system call. Give each reference
-// back with [Context.Release]; the context closes once no reference and no
-// object of it is left. One whose device was removed is not given out again.
+// While the context is open, a call with an index makes no system call. Give each
+// reference back with [Context.Release]. The context closes once no reference and
+// no object of it is left. One whose device was removed is not given out again.
 func OpenShared(guid GUID, index int) (*Context, error) {
-	exact := func(d Device) bool { return d.GUID == guid && (index == AnyIndex || d.Index == index) }
 	shared.Lock()
-	c := findShared(exact)
+	c := findShared(func(d Device) bool { return d.GUID == guid && d.Index == index })
 	shared.Unlock()
 	if c != nil {
 		return c, nil
@@ -136,14 +166,18 @@ func OpenShared(guid GUID, index int) (*Context, error) {
 	if err != nil {
 		return nil, err
 	}
-	i := slices.IndexFunc(devices, exact)
-	if i < 0 { // indexes are unknown where netlink is denied
-		i = slices.IndexFunc(devices, func(d Device) bool { return d.GUID == guid })
+	// Where netlink is denied, every index is 0.
+	if index != AnyIndex && slices.ContainsFunc(devices, func(d Device) bool { return d.Index != 0 }) {
+		devices = slices.DeleteFunc(devices, func(d Device) bool { return d.Index != index })
 	}
-	if i < 0 {
+	switch devices = slices.DeleteFunc(devices, func(d Device) bool { return d.GUID != guid }); len(devices) {
+	case 0:
 		return nil, noDevice(" with GUID " + guid.String())
+	case 1:
+		return devices[0].OpenShared()
 	}
-	return devices[i].OpenShared()
+	return nil, fmt.Errorf("verbs: %w: %s and %s both have GUID %v, and their indexes are unknown "+
+		"(allow RDMA netlink, or give each virtual function a MAC address and bind its driver again)", ErrNoDevice, devices[0].Name, devices[1].Name, guid)
 }
 
 // OpenShared returns the process's shared context for the device; see [OpenShared].

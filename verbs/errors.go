@@ -91,8 +91,9 @@ func (c *Context) wrap(op string, err error) error {
 }
 
 // wrapPinning is wrap for operations that pin memory. The kernel answers
-// ENOMEM past the limit, and EPERM if the limit is zero (core/umem.c).
-func (c *Context) wrapPinning(op string, err error) error {
+// ENOMEM past the limit, and EPERM if the limit is zero (core/umem.c). A card
+// that has run out of the kind of object answers ENOMEM too.
+func (c *Context) wrapPinning(op, objects string, err error) error {
 	var limit unix.Rlimit
 	_ = unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) // cannot fail with these arguments
 	if errors.Is(err, unix.ENOMEM) || errors.Is(err, unix.EPERM) && limit.Cur == 0 {
@@ -100,7 +101,7 @@ func (c *Context) wrapPinning(op string, err error) error {
 		if limit.Cur == unix.RLIM_INFINITY {
 			cure = "there is no limit, so the host or the device is out of memory"
 		}
-		err = fmt.Errorf("%w: %w (%s)", ErrLockedMemory, err, cure)
+		err = fmt.Errorf("%w, or the device has no more %s: %w (%s; \"rdma resource\" counts what is in use)", ErrLockedMemory, objects, err, cure)
 	}
 	return c.wrap(op, err)
 }

@@ -85,9 +85,9 @@ func (c *Context) readEvents() {
 	}
 }
 
-// removalIsSilent reports whether the driver sends no event when its device is
-// removed, and waits instead until every process has closed it.
-func removalIsSilent(d Device) bool {
+// isSoftware reports whether the kernel emulates the device. Such a driver sends no
+// event when its device is removed, and waits instead until every process has closed it.
+func isSoftware(d Device) bool {
 	return d.raw.Driver == abi.RDMA_DRIVER_RXE || d.raw.Driver == abi.RDMA_DRIVER_SIW
 }
 

@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/ringlane/ringlane/internal/kernel"
 	"github.com/ringlane/ringlane/verbs/provider"
 )
 
@@ -69,10 +70,13 @@ func (pd *PD) RegisterMR(buf []byte, access Access) (*MR, error) {
 	c := pd.ctx
 	mr := &MR{buf: buf[:len(buf):len(buf)], ctx: c}
 	err := c.create(&mr.life, "MR", func() (err error) {
+		if access&LocalWrite == 0 && kernel.CurrentPinning().MayShare {
+			pd.unshare(mr.buf)
+		}
 		if mr.p, err = pd.p.RegisterMR(mr.buf, access); errors.Is(err, unix.EFAULT) {
 			err = fmt.Errorf("%w (the memory is unmapped, or read-only although access has LocalWrite, or a file's pages that cannot be pinned)", err)
 		}
-		return c.wrapPinning(op, err)
+		return c.wrapPinning(op, "memory regions", err)
 	}, &pd.life)
 	if err != nil {
 		return nil, err
@@ -80,6 +84,20 @@ func (pd *PD) RegisterMR(buf []byte, access Access) (*MR, error) {
 	mr.lkey, mr.rkey = mr.p.Keys()
 	c.update(func() { c.regions[mr] = struct{}{} })
 	return mr, nil
+}
+
+// unshare gives the process its own copy of each page of buf, without changing a
+// byte. Memory that cannot be written needs none, so failures do not matter.
+func (pd *PD) unshare(buf []byte) {
+	offset := addressOf(buf) % uint64(os.Getpagesize())
+	_, _, errno := unix.Syscall(unix.SYS_MADVISE, uintptr(addressOf(buf)-offset), uintptr(offset)+uintptr(len(buf)), unix.MADV_POPULATE_WRITE)
+	if errno != unix.EINVAL {
+		return
+	}
+	// Before Linux 5.14 there is no such advice, but pinning for writing has the same effect.
+	if mr, err := pd.p.RegisterMR(buf, LocalWrite); err == nil {
+		_ = mr.Close()
+	}
 }
 
 // AllocMR registers size new, zeroed bytes that start on a page boundary, up to

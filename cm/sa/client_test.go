@@ -3,6 +3,7 @@
 package sa_test
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"os"

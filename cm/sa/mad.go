@@ -3,6 +3,7 @@
 package sa
 
 import (
+	"bytes"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -269,16 +270,23 @@ func (m *Message) UnmarshalBinary(b []byte) error {
 	return nil
 }
 
-// Records splits a table into its records, which point into m.Data. A table
-// that ends in the middle of a record is an error.
+// Records splits a table into its records, which point into m.Data. It ignores
+// zeros that pad the table. A table that may end in the middle of a record is an error.
 func (m Message) Records() ([][]byte, error) {
 	if m.RecordSize <= 0 { // how an empty table is sent
 		return nil, nil
 	}
-	if len(m.Data)%m.RecordSize != 0 {
-		return nil, fmt.Errorf("sa: %w: a table of %d-byte records was cut short at %d bytes", ErrMalformed, m.RecordSize, len(m.Data))
+	size := len(m.Data)
+	if size%m.RecordSize != 0 {
+		used := len(bytes.TrimRight(m.Data, "\x00"))
+		whole := size - size%m.RecordSize
+		size = (used + m.RecordSize - 1) / m.RecordSize * m.RecordSize
+		// Records may begin with zeros, so a single datagram full of them may have lost its sequel.
+		if size > whole || size == whole && len(m.Data) == madSize-headerSize {
+			return nil, fmt.Errorf("sa: %w: a table of %d-byte records was cut short at %d bytes", ErrMalformed, m.RecordSize, len(m.Data))
+		}
 	}
-	return slices.Collect(slices.Chunk(m.Data, m.RecordSize)), nil
+	return slices.Collect(slices.Chunk(m.Data[:size], m.RecordSize)), nil
 }
 
 // field is a value with the number of bits that it has on the wire.

@@ -7,8 +7,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"math"
+	"net/netip"
 	"os"
 	"path"
 	"strconv"
@@ -74,13 +76,28 @@ func (u *umad) Close() error { return u.file.Close() }
 func (u *umad) Administrator() (Endpoint, error) { return u.port.administrator() }
 
 func (u *umad) Send(to Endpoint, message []byte, timeout time.Duration) error {
+	return u.sendOn(u.file, to, message, timeout)
+}
+
+func (u *umad) sendOn(w io.Writer, to Endpoint, message []byte, timeout time.Duration) error {
 	index, err := u.port.pkeyIndex(to.PKey)
 	if err != nil {
 		return err
 	}
-	header := frameHeader(to, timeout)
-	header.ID, header.GIDIndex, header.PkeyIndex = u.agent, u.gidIndex, index
-	_, err = u.file.Write(append(abi.Bytes(&header), message...))
+	write := func() error {
+		header := frameHeader(to, timeout)
+		header.ID, header.GIDIndex, header.PkeyIndex = u.agent, u.gidIndex, index
+		_, err := w.Write(append(abi.Bytes(&header), message...))
+		return err
+	}
+	// Some ports, such as those of virtual functions, refuse an address without a
+	// routing header. Sysfs does not say which.
+	if err = write(); errors.Is(err, unix.EINVAL) && to.GID == (verbs.GID{}) {
+		if gid, ok := u.port.administratorGID(); ok {
+			to.GID = gid
+			return write()
+		}
+	}
 	return err
 }
 
@@ -171,6 +188,15 @@ func (p port) administrator() (Endpoint, error) {
 		return Endpoint{}, fmt.Errorf("%w: no subnet manager has configured the port (check the cable with ibstat, and start opensm)", ErrNoAdministrator)
 	}
 	return Endpoint{LID: uint16(lid), SL: uint8(sl), PKey: defaultPKey, QPN: GeneralServicesQPN, QKey: GeneralServicesQKey}, nil
+}
+
+// administratorGID returns the subnet's prefix with the GUID that every administrator answers to.
+func (p port) administratorGID() (verbs.GID, bool) {
+	const wellKnownGUID = 1<<57 | 2 // IB_SA_WELL_KNOWN_GUID
+	own, err := netip.ParseAddr(p.attribute("gids/0"))
+	gid := verbs.GID(own.As16())
+	be.PutUint64(gid[8:], wellKnownGUID)
+	return gid, err == nil
 }
 
 const (

@@ -156,3 +156,27 @@ func TestLabUserMADDevice(t *testing.T) {
 		t.Errorf("with no administrator named: %v", err)
 	}
 }
+
+// routedOnly is the device of a port that requires a routing header.
+type routedOnly struct{ sent []abi.MADHdr }
+
+func (w *routedOnly) Write(b []byte) (int, error) {
+	header := abi.Decode[abi.MADHdr](b)
+	if header.GRHPresent == 0 {
+		return 0, unix.EINVAL
+	}
+	w.sent = append(w.sent, header)
+	return len(b), nil
+}
+
+func TestPortThatRequiresRoutingHeaders(t *testing.T) {
+	u := umad{port: port{fstest.MapFS{
+		"class/infiniband/ib0/ports/1/pkeys/0": {Data: []byte("0xffff\n")},
+		"class/infiniband/ib0/ports/1/gids/0":  {Data: []byte("fe80:0000:0000:0001:0002:c903:00a1:b2c3\n")},
+	}, "ib0", 1}}
+	var w routedOnly
+	err := u.sendOn(&w, Endpoint{LID: 1}, nil, time.Second)
+	if err != nil || len(w.sent) != 1 || w.sent[0].GID != netip.MustParseAddr("fe80:0:0:1:200::2").As16() {
+		t.Errorf("sent %+v, %v", w.sent, err)
+	}
+}

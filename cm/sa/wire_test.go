@@ -165,8 +165,21 @@ func FuzzMessage(f *testing.F) {
 			return
 		}
 		records, err := m.Records()
-		if err == nil && m.RecordSize > 0 && !bytes.Equal(bytes.Join(records, nil), b[56:]) {
+		if err == nil && m.RecordSize > 0 && !bytes.Equal(bytes.TrimRight(bytes.Join(records, nil), "\x00"), bytes.TrimRight(b[56:], "\x00")) {
 			t.Fatal("the records do not add up to the table")
 		}
 	})
+}
+
+func TestPaddedTables(t *testing.T) {
+	const cutShort = -1
+	for _, c := range []struct{ used, size, want int }{
+		{128, 128, 2}, {128, 136, 2}, {64, 200, 1}, {256, 300, 4}, {130, 136, cutShort}, {192, 200, cutShort},
+	} {
+		data := append(bytes.Repeat([]byte{1}, c.used), make([]byte, c.size-c.used)...)
+		records, err := sa.Message{RecordSize: 64, Data: data}.Records()
+		if (err != nil) != (c.want == cutShort) || len(records) != max(c.want, 0) {
+			t.Errorf("%d bytes in %d: %d records, %v", c.used, c.size, len(records), err)
+		}
+	}
 }

@@ -211,6 +211,42 @@ const (
 	RDMA_NLDEV_ATTR_UVERBS_DRIVER_ID = 0x49
 )
 
+// siw_opcode
+const (
+	SIW_OP_WRITE   = 0x0
+	SIW_OP_READ    = 0x1
+	SIW_OP_SEND    = 0x3
+	SIW_OP_RECEIVE = 0x8
+)
+
+// siw_wqe_flags
+const (
+	SIW_WQE_VALID      = 0x1
+	SIW_WQE_INLINE     = 0x2
+	SIW_WQE_SIGNALLED  = 0x4
+	SIW_WQE_SOLICITED  = 0x8
+	SIW_WQE_READ_FENCE = 0x10
+)
+
+// siw_notify_flags
+const (
+	SIW_NOTIFY_SOLICITED       = 0x1
+	SIW_NOTIFY_NEXT_COMPLETION = 0x2
+)
+
+// siw_wc_status
+const (
+	SIW_WC_SUCCESS         = 0x0
+	SIW_WC_LOC_LEN_ERR     = 0x1
+	SIW_WC_LOC_PROT_ERR    = 0x2
+	SIW_WC_LOC_QP_OP_ERR   = 0x3
+	SIW_WC_WR_FLUSH_ERR    = 0x4
+	SIW_WC_BAD_RESP_ERR    = 0x5
+	SIW_WC_LOC_ACCESS_ERR  = 0x6
+	SIW_WC_REM_ACCESS_ERR  = 0x7
+	SIW_WC_REM_INV_REQ_ERR = 0x8
+)
+
 const (
 	MLX5_QP_FLAG_SCATTER_CQE    = 0x2
 	MLX5_QP_FLAG_UAR_PAGE_INDEX = 0x400
@@ -270,4 +306,6 @@ const (
 	IB_USER_VERBS_CMD_FLAG_EXTENDED = 0x80000000
 	MLX5_IB_UVERBS_ABI_VERSION      = 0x1
 	RDMA_VERBS_IOCTL                = 0xc0181b01
+	SIW_ABI_VERSION                 = 0x1
+	SIW_MAX_SGE                     = 0x6
 )

@@ -13,6 +13,7 @@ const includes = `#include <linux/in.h>
 #include <rdma/ib_user_mad.h>
 #include <rdma/rdma_netlink.h>
 #include <rdma/rdma_user_rxe.h>
+#include <rdma/siw-abi.h>
 #include <rdma/mlx5-abi.h>
 #include <rdma/mlx5_user_ioctl_cmds.h>
 #include <rdma/mlx5_user_ioctl_verbs.h>
@@ -138,6 +139,17 @@ var layouts = []layout{
 	layoutOf[RXECreateSRQResp]("struct rxe_create_srq_resp", "mi srq_num reserved"),
 	layoutOf[RXEModifySRQCmd]("struct rxe_modify_srq_cmd", "mmap_info_addr"),
 	layoutOf[RXEQueueBuf]("struct rxe_queue_buf", "log2_elem_size index_mask pad_1 producer_index pad_2 consumer_index pad_3"),
+	layoutOf[SIWUrespCreateCQ]("struct siw_uresp_create_cq", "cq_id num_cqe cq_key"),
+	layoutOf[SIWUrespCreateQP]("struct siw_uresp_create_qp", "qp_id num_sqe num_rqe pad sq_key rq_key"),
+	layoutOf[SIWUreqRegMR]("struct siw_ureq_reg_mr", "stag_key reserved pad"),
+	layoutOf[SIWUrespRegMR]("struct siw_uresp_reg_mr", "stag pad"),
+	layoutOf[SIWUrespCreateSRQ]("struct siw_uresp_create_srq", "num_rqe pad srq_key"),
+	layoutOf[SIWUrespAllocCtx]("struct siw_uresp_alloc_ctx", "dev_id pad"),
+	layoutOf[SIWSGE]("struct siw_sge", "laddr length lkey"),
+	layoutOf[SIWSqe]("struct siw_sqe", "id flags num_sge opcode rkey raddr sge"),
+	layoutOf[SIWRqe]("struct siw_rqe", "id flags num_sge opcode unused sge"),
+	layoutOf[SIWCQE]("struct siw_cqe", "id flags opcode status bytes imm_data qp_id"),
+	layoutOf[SIWCQCtrl]("struct siw_cq_ctrl", "flags pad"),
 	layoutOf[MLX5AllocUcontextReqV2]("struct mlx5_ib_alloc_ucontext_req_v2", "total_num_bfregs num_low_latency_bfregs flags comp_mask max_cqe_version reserved0 reserved1 reserved2 lib_caps"),
 	layoutOf[MLX5AllocUcontextResp]("struct mlx5_ib_alloc_ucontext_resp", "qp_tab_size bf_reg_size tot_bfregs cache_line_size max_sq_desc_sz max_rq_desc_sz max_send_wqebb max_recv_wr max_srq_recv_wr num_ports flow_action_flags comp_mask response_length cqe_version cmds_supp_uhw eth_min_inline clock_info_versions hca_core_clock_offset log_uar_size num_uars_per_page num_dyn_bfregs dump_fill_mkey"),
 	layoutOf[MLX5AllocPDResp]("struct mlx5_ib_alloc_pd_resp", "pdn"),

@@ -1249,6 +1249,105 @@ type RXEQueueBuf struct {
 	Pad3          [31]uint32
 }
 
+// SIWUrespCreateCQ is struct siw_uresp_create_cq.
+type SIWUrespCreateCQ struct {
+	_      structs.HostLayout
+	CQID   uint32
+	NumCQE uint32
+	CQKey  uint64
+}
+
+// SIWUrespCreateQP is struct siw_uresp_create_qp.
+type SIWUrespCreateQP struct {
+	_      structs.HostLayout
+	QPID   uint32
+	NumSqe uint32
+	NumRqe uint32
+	Pad    uint32
+	SQKey  uint64
+	RQKey  uint64
+}
+
+// SIWUreqRegMR is struct siw_ureq_reg_mr.
+type SIWUreqRegMR struct {
+	_        structs.HostLayout
+	StagKey  uint8
+	Reserved [3]uint8
+	Pad      uint32
+}
+
+// SIWUrespRegMR is struct siw_uresp_reg_mr.
+type SIWUrespRegMR struct {
+	_    structs.HostLayout
+	Stag uint32
+	Pad  uint32
+}
+
+// SIWUrespCreateSRQ is struct siw_uresp_create_srq.
+type SIWUrespCreateSRQ struct {
+	_      structs.HostLayout
+	NumRqe uint32
+	Pad    uint32
+	SRQKey uint64
+}
+
+// SIWUrespAllocCtx is struct siw_uresp_alloc_ctx.
+type SIWUrespAllocCtx struct {
+	_     structs.HostLayout
+	DevID uint32
+	Pad   uint32
+}
+
+// SIWSGE is struct siw_sge.
+type SIWSGE struct {
+	_      structs.HostLayout
+	Laddr  uint64
+	Length uint32
+	Lkey   uint32
+}
+
+// SIWSqe is struct siw_sqe.
+type SIWSqe struct {
+	_      structs.HostLayout
+	ID     uint64
+	Flags  uint16
+	NumSGE uint8
+	Opcode uint8
+	Rkey   uint32
+	Raddr  uint64
+	SGE    [6]SIWSGE
+}
+
+// SIWRqe is struct siw_rqe.
+type SIWRqe struct {
+	_      structs.HostLayout
+	ID     uint64
+	Flags  uint16
+	NumSGE uint8
+	Opcode uint8
+	Unused uint32
+	SGE    [6]SIWSGE
+}
+
+// SIWCQE is struct siw_cqe.
+type SIWCQE struct {
+	_       structs.HostLayout
+	ID      uint64
+	Flags   uint8
+	Opcode  uint8
+	Status  uint16
+	Bytes   uint32
+	ImmData uint64
+	QPID    uint64
+}
+
+// SIWCQCtrl is struct siw_cq_ctrl.
+type SIWCQCtrl struct {
+	_     structs.HostLayout
+	Flags uint32
+	Pad   uint32
+}
+
 // MLX5AllocUcontextReqV2 is struct mlx5_ib_alloc_ucontext_req_v2.
 type MLX5AllocUcontextReqV2 struct {
 	_                   structs.HostLayout

@@ -73,8 +73,11 @@ func (h host) describe(dir string) (Device, error) {
 
 // guessDriver recognises the drivers that have a built-in provider from sysfs alone.
 func (h host) guessDriver(d Device) uint32 {
-	if desc, _ := h.Attribute(d, "node_desc"); desc == "rxe" {
+	switch desc, _ := h.Attribute(d, "node_desc"); desc {
+	case "rxe":
 		return abi.RDMA_DRIVER_RXE
+	case "Software iWARP stack":
+		return abi.RDMA_DRIVER_SIW
 	}
 	link, _ := os.Readlink(h.path(d, "device/driver"))
 	if strings.HasPrefix(filepath.Base(link), "mlx5_core") {

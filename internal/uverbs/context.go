@@ -65,16 +65,23 @@ func send[Resp, Req any](c *Context, op uint32, req Req) error {
 	return err
 }
 
-// destroy is send for commands that undo something. EIO means that the kernel
-// has taken the device away, and every object with it.
+// destroy is send for commands that undo something. They give EIO once the kernel
+// has taken the device away, and every object with it, which counts as success.
+// A firmware fault gives EIO too, but then the object and its pinned memory remain.
 //
 // The replies count the events already read. That lets a C library wait until
 // nobody holds an event's pointer; tokens that are never reused need no wait.
 func destroy[Resp, Req any](c *Context, op uint32, req Req) error {
-	if err := send[Resp](c, op, req); !errors.Is(err, syscall.EIO) {
-		return err
+	err := send[Resp](c, op, req)
+	if errors.Is(err, syscall.EIO) && c.removed() {
+		return nil
 	}
-	return nil
+	return err
+}
+
+// removed sends a command that the kernel answers without the firmware, for as long as it has the device.
+func (c *Context) removed() bool {
+	return errors.Is(send[abi.QueryDeviceResp](c, abi.IB_USER_VERBS_CMD_QUERY_DEVICE, abi.QueryDevice{}), syscall.EIO)
 }
 
 // Close closes the device and ends NextEvent.
@@ -110,7 +117,7 @@ func (c *Context) QueryDevice() (provider.DeviceAttr, error) {
 		MaxResponderResources: int(r.MaxQPRDAtom), MaxInitiatorDepth: int(r.MaxQPInitRDAtom),
 		Atomics:            r.AtomicCap != 0,
 		MaxMulticastGroups: int(r.MaxMcastGrp), MaxMulticastQPsInGroup: int(r.MaxMcastQPAttach),
-		MaxPKeys: int(r.MaxPkeys), AckDelay: r.LocalCaAckDelay,
+		MaxPKeys: int(r.MaxPkeys), AckDelay: r.LocalCaAckDelay, CompVectors: c.vectors,
 	}, nil
 }
 
@@ -132,6 +139,9 @@ func (c *Context) QueryPort(port uint8) (provider.PortAttr, error) {
 // GIDs implements provider.Context.
 func (c *Context) GIDs() ([]provider.GIDEntry, error) {
 	raw, err := c.File.GIDs()
+	if errors.Is(err, syscall.EPROTONOSUPPORT) {
+		return nil, fmt.Errorf("%w: %w (listing GIDs needs Linux 5.10; on an older kernel use the libibverbs provider)", errors.ErrUnsupported, err)
+	}
 	var entries []provider.GIDEntry
 	for _, e := range raw {
 		entries = append(entries, provider.GIDEntry{

@@ -7,6 +7,7 @@ import (
 	"unsafe"
 
 	"github.com/ringlane/ringlane/internal/abi"
+	"github.com/ringlane/ringlane/internal/kernel"
 	"github.com/ringlane/ringlane/verbs/provider"
 )
 
@@ -20,6 +21,19 @@ func (o *object) handle() uint32 { return o.Handle }
 
 // handleOf returns the handle of a provider's CQ or SRQ, which embeds ours.
 func handleOf(o io.Closer) uint32 { return o.(interface{ handle() uint32 }).handle() }
+
+// CloseThen destroys a kernel object and, if that worked, unmaps its queues, of which any may be nil.
+func CloseThen(object io.Closer, queues ...kernel.Mapping) error {
+	if err := object.Close(); err != nil {
+		return err
+	}
+	for _, q := range queues {
+		if q != nil {
+			_ = q.Close() // the object is gone, so its Close must not report failure
+		}
+	}
+	return nil
+}
 
 // A PD has the RegisterMR and Close of a provider.PD.
 type PD struct{ object }
@@ -45,10 +59,15 @@ type mr struct {
 
 // RegisterMR implements provider.PD.
 func (pd *PD) RegisterMR(buf []byte, access provider.Access) (provider.MR, error) {
+	return pd.NewMR(buf, access, Driver{})
+}
+
+// NewMR is RegisterMR for a driver that wants data of its own.
+func (pd *PD) NewMR(buf []byte, access provider.Access, drv Driver) (provider.MR, error) {
 	addr := uint64(uintptr(unsafe.Pointer(unsafe.SliceData(buf)))) // package verbs keeps buf alive, and off the stack
 	r, err := call[abi.RegMRResp](pd.ctx, abi.IB_USER_VERBS_CMD_REG_MR, abi.RegMR{
 		Start: addr, HcaVA: addr, Length: uint64(len(buf)), PDHandle: pd.Handle, AccessFlags: uint32(access),
-	}, Driver{})
+	}, drv)
 	if err != nil {
 		return nil, err
 	}

@@ -6,7 +6,8 @@
 //
 // Each check makes its own objects on the given context, sends between two
 // queue pairs of one port, and closes what it made. No packet is addressed to
-// another host. Checks may run beside other users of the context.
+// another host, though on iWARP a check listens on a port of the device for a moment.
+// Checks may run beside other users of the context.
 package conformance
 
 import (
@@ -26,8 +27,7 @@ type Check struct {
 const timeLimit = 30 * time.Second
 
 // Run runs the check until ctx ends, or for 30 seconds at most. The error
-// matches errors.ErrUnsupported if the device lacks the feature, which is not a
-// pass. iWARP devices, which connect only through package cm, lack nearly all.
+// matches errors.ErrUnsupported if the device lacks the feature, which is not a pass.
 func (c Check) Run(ctx context.Context, device *verbs.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, timeLimit)
 	defer cancel()
@@ -38,7 +38,7 @@ func (c Check) Run(ctx context.Context, device *verbs.Context) error {
 func Checks() []Check {
 	return []Check{
 		{"queries", checkQueries},
-		{"self-test", checkBasics},
+		{"self-test", func(r *rig) { probe(r) }},
 		{"send", checkSend},
 		{"write", checkWrite},
 		{"read", checkRead},
@@ -63,32 +63,4 @@ func Checks() []Check {
 		{"flush and reset", checkFlushAndReset},
 		{"closing order", checkClosingOrder},
 	}
-}
-
-// SelfTest is a quick check of what a stream needs: an inline write with
-// immediate data, a write from registered memory, a read, and a completion
-// event. It pins two pages and the queues of two small queue pairs.
-//
-// The error wraps its cause, so that a shortage such as verbs.ErrLockedMemory,
-// which may pass, can be told from a device that does not work.
-func SelfTest(ctx context.Context, device *verbs.Context) error {
-	return Check{body: checkBasics}.Run(ctx, device)
-}
-
-func checkBasics(r *rig) {
-	a, b := r.pair(options{memory: 4096, depth: 4})
-	r.must(b.cq.Arm())
-	b.recv(1)
-	greeting := r.random(min(16, a.qp.Cap().MaxInline))
-	a.post(b.target(0, verbs.SendWR{ID: 2, Op: verbs.OpWriteImm, Imm: 0x01020304, Inline: greeting}))
-	r.expectEvent(b.channel, b.cq)
-	r.equal("immediate data", b.expect(1, verbs.WCRecvImm).Imm, 0x01020304)
-	a.expect(2, verbs.WCWrite)
-	r.sameBytes("inline write", b.mem[:len(greeting)], greeting)
-
-	a.fill(0, 2048)
-	a.do(b.target(1024, verbs.SendWR{Op: verbs.OpWrite, SGL: a.sgl(0, 2048)}), verbs.WCWrite)
-	a.do(b.target(1024, verbs.SendWR{Op: verbs.OpRead, SGL: a.sgl(2048, 2048)}), verbs.WCRead)
-	r.sameBytes("write", b.mem[1024:3072], a.mem[:2048])
-	r.sameBytes("read", a.mem[2048:], a.mem[:2048])
 }

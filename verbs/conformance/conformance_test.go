@@ -7,6 +7,7 @@ import (
 	"errors"
 	"math/bits"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/ringlane/ringlane/internal/testing/leaktest"
@@ -58,7 +59,7 @@ func (qp faultyQP) PostSend(wrs []provider.SendWR) (int, error) {
 
 // faults holds, for some checks, a mistake that the check must notice.
 var faults = map[string]fault{
-	"self-test":      func(wr *provider.SendWR) { wr.Inline = nil },
+	"self-test":      func(wr *provider.SendWR) { wr.RemoteAddr++ },
 	"immediate data": func(wr *provider.SendWR) { wr.Imm = bits.ReverseBytes32(wr.Imm) },
 	"write":          func(wr *provider.SendWR) { wr.RemoteAddr++ },
 	"read":           func(wr *provider.SendWR) { wr.RemoteAddr++ },
@@ -116,5 +117,50 @@ func TestSelfTestKeepsTheCause(t *testing.T) {
 	m.SetLockedLimit(8192)
 	if err := conformance.SelfTest(t.Context(), c); !errors.Is(err, verbs.ErrLockedMemory) {
 		t.Errorf("with little locked memory: %v", err)
+	}
+}
+
+func TestProbeFindsWhatWorks(t *testing.T) {
+	all := conformance.Capabilities{WriteImm: true, MaxInline: 256}
+	card := func(c model.Card) model.Machine { return model.Machine{Cards: []model.Card{c}} }
+	for name, c := range map[string]struct {
+		machine  model.Machine
+		provider string
+		want     conformance.Capabilities
+	}{
+		"ordinary":          {want: all},
+		"foreign GID":       {machine: card(model.Card{ForeignGID: true}), want: all},
+		"pins zero page":    {machine: model.Machine{PinsZeroPage: true}, want: all},
+		"96 inline bytes":   {machine: card(model.Card{MaxInline: 96}), want: conformance.Capabilities{WriteImm: true, MaxInline: 96}},
+		"ignores inline":    {machine: card(model.Card{MaxInline: model.IgnoresInline}), want: conformance.Capabilities{WriteImm: true}},
+		"no immediate":      {machine: card(model.Card{NoWriteImm: true}), want: conformance.Capabilities{MaxInline: 256}},
+		"cuts inline short": {provider: "inline", want: conformance.Capabilities{WriteImm: true, MaxInline: 32}},
+		"garbles immediate": {provider: "immediate data", want: conformance.Capabilities{MaxInline: 256}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			leaktest.Check(t)
+			model.StartWith(t, c.machine)
+			if got, err := conformance.Probe(t.Context(), open(t, c.provider)); got != c.want || err != nil {
+				t.Errorf("got %+v, %v; want %+v", got, err, c.want)
+			}
+		})
+	}
+}
+
+func TestDeadLoopbackNamesItsCause(t *testing.T) {
+	model.StartWith(t, model.Machine{Cards: []model.Card{{NoLoopback: true}}})
+	err := conformance.SelfTest(t.Context(), open(t, ""))
+	if !errors.Is(err, verbs.RetryExceeded) || !strings.Contains(err.Error(), "vendor error 0x81") || !strings.Contains(err.Error(), "GID 5 (127.0.0.1)") {
+		t.Error(err)
+	}
+}
+
+func TestChecksSuitLittleInlineRoom(t *testing.T) {
+	model.StartWith(t, model.Machine{Cards: []model.Card{{MaxInline: 96, ForeignGID: true, ZeroGUID: true}}, PinsZeroPage: true})
+	c := open(t, "")
+	for _, check := range conformance.Checks() {
+		if err := check.Run(t.Context(), c); err != nil {
+			t.Errorf("%s: %v", check.Name, err)
+		}
 	}
 }

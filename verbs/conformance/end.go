@@ -4,6 +4,7 @@ package conformance
 
 import (
 	"cmp"
+	"errors"
 
 	"github.com/ringlane/ringlane/verbs"
 )
@@ -22,18 +23,17 @@ type options struct {
 	pd            *verbs.PD          // likewise
 	srq           *verbs.SRQ
 	noRNRRetry    bool
+	impatient     bool // give up on silence after two seconds, not eight
 }
 
 // An end is a queue pair with its own CQ and memory.
 type end struct {
 	*rig
 	options
-	cq   *verbs.CQ
-	mr   *verbs.MR
-	mem  []byte
-	qp   *verbs.QP
-	path verbs.AHAttr
-	mtu  verbs.MTU
+	cq  *verbs.CQ
+	mr  *verbs.MR
+	mem []byte
+	qp  *verbs.QP
 }
 
 func (r *rig) newPD() *verbs.PD {
@@ -54,7 +54,7 @@ func (r *rig) newMR(pd *verbs.PD, size int, access verbs.Access) *verbs.MR {
 // end returns an end in StateReset.
 func (r *rig) end(o options) *end {
 	e := &end{rig: r, options: o}
-	e.path, e.mtu = r.loopback()
+	r.need(!r.iwarp() || o.typ == 0, "unreliable queue pairs")
 	var err error
 	if e.channel == nil {
 		e.channel, err = r.device.CreateCompChannel()
@@ -63,6 +63,9 @@ func (r *rig) end(o options) *end {
 	if e.pd == nil {
 		e.pd = r.newPD()
 	}
+	if r.loop == (loop{}) {
+		r.findLoop(e.pd)
+	}
 	e.depth = cmp.Or(o.depth, 32)
 	e.mr = r.newMR(e.pd, cmp.Or(o.memory, 64<<10), allAccess)
 	e.mem = e.mr.Bytes()
@@ -70,9 +73,9 @@ func (r *rig) end(o options) *end {
 	r.own(e.cq, err)
 	sges := min(4, r.device.Attr().MaxSGE)
 	cfg := verbs.QPConfig{Type: o.typ, SendCQ: e.cq, SRQ: o.srq, UserData: e}
-	for _, inline := range []int{128, 32, 0} { // no query gives the limit
+	for _, inline := range []int{maxProbedInline, 128, 96, 64, 32, 0} { // no query gives the limit
 		cfg.Cap = verbs.QPCap{MaxSendWR: e.depth, MaxRecvWR: e.depth, MaxSendSGE: sges, MaxRecvSGE: sges, MaxInline: inline}
-		if e.qp, err = e.pd.CreateQP(cfg); err == nil {
+		if e.qp, err = e.pd.CreateQP(cfg); err == nil || errors.Is(err, verbs.ErrLockedMemory) {
 			break
 		}
 	}
@@ -87,15 +90,14 @@ func (r *rig) pair(o options) (a, b *end) {
 	return a, b
 }
 
-func connect(a, b *end) {
-	a.must(a.qp.Activate(a.attrFor(b)))
-	b.must(b.qp.Activate(b.attrFor(a)))
+func (r *rig) readDepth() uint8 {
+	limits := r.device.Attr()
+	return uint8(min(4, limits.MaxInitiatorDepth, limits.MaxResponderResources))
 }
 
 func (e *end) attrFor(peer *end) verbs.QPAttr {
 	const psn = 1<<24 - 8 // wraps within most checks
-	limits := e.device.Attr()
-	depth := uint8(min(4, limits.MaxInitiatorDepth, limits.MaxResponderResources))
+	depth := e.readDepth()
 	attr := verbs.QPAttr{
 		Port: e.path.Port, QKey: qkey, Access: verbs.RemoteWrite, Path: e.path, PathMTU: e.mtu, DestQPN: peer.qp.Num(),
 		SendPSN: psn, RecvPSN: psn, Timeout: 18, RetryCount: 6, RNRRetry: 7, MinRNRTimer: 12,
@@ -103,9 +105,12 @@ func (e *end) attrFor(peer *end) verbs.QPAttr {
 	}
 	if e.qp.Type() == verbs.RC {
 		attr.Access |= verbs.RemoteRead
-		if limits.Atomics {
+		if e.device.Attr().Atomics {
 			attr.Access |= verbs.RemoteAtomic
 		}
+	}
+	if e.impatient {
+		attr.Timeout = 16
 	}
 	if e.noRNRRetry {
 		attr.RNRRetry = 0
@@ -167,7 +172,7 @@ func (e *end) next() verbs.WC {
 
 func (e *end) expect(id uint64, op verbs.WCOp) verbs.WC {
 	wc := e.next()
-	e.require(wc.Status == verbs.Success, "%v failed: %w", op, wc.Status)
+	e.require(wc.Status == verbs.Success, "%v failed with vendor error %#x: %w", op, wc.VendorErr, wc.Status)
 	e.require(wc.ID == id && wc.Op == op, "request %d (%v) completed, not %d (%v)", wc.ID, wc.Op, id, op)
 	return wc
 }
@@ -180,7 +185,8 @@ func (e *end) expectFailure(what string, id uint64, want ...verbs.Status) {
 			return
 		}
 	}
-	e.require(false, "%s: request %d ended with %s, not request %d with %s", what, wc.ID, wc.Status.Name(), id, want[0].Name())
+	e.require(false, "%s: request %d ended with %s (vendor error %#x), not request %d with %s",
+		what, wc.ID, wc.Status.Name(), wc.VendorErr, id, want[0].Name())
 }
 
 func (e *end) expectNothing() {

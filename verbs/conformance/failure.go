@@ -19,7 +19,9 @@ func checkQueries(r *rig) {
 	want := a.attrFor(b)
 	got, err := a.qp.Query()
 	r.must(err)
-	r.require(got.State == verbs.StateRTS && got.DestQPN == want.DestQPN && got.PathMTU == want.PathMTU &&
+	r.require(got.State == verbs.StateRTS, "a connected queue pair is in state %v", got.State)
+	// On iWARP the kernel chooses the attributes.
+	r.require(r.iwarp() || got.DestQPN == want.DestQPN && got.PathMTU == want.PathMTU &&
 		got.InitiatorDepth == want.InitiatorDepth && got.ResponderResources == want.ResponderResources &&
 		got.Timeout == want.Timeout && got.RetryCount == want.RetryCount && got.RNRRetry == want.RNRRetry &&
 		got.MinRNRTimer == want.MinRNRTimer && (!want.Path.Global || got.Path.DGID == want.Path.DGID),
@@ -80,10 +82,15 @@ func checkRemoteProtection(r *rig) {
 		mr, offset := request(b)
 		wr := verbs.SendWR{ID: 1, Op: verbs.OpWrite, SGL: a.sgl(0, 8), RemoteAddr: mr.Addr() + uint64(offset), RKey: mr.RKey()}
 		a.fill(0, 8)
+		b.recv(3)
 		_, err := a.qp.PostSend([]verbs.SendWR{wr, {ID: 2, Op: verbs.OpSend}}) // failures complete even unsignalled
 		r.must(err)
-		a.expectFailure("a write "+what, 1, verbs.RemoteAccessError)
-		a.expectFailure("the request after a failure", 2, verbs.Flushed)
+		if r.iwarp() { // a write completes when TCP has taken it, so only the target can tell
+			b.expectFailure("the receive after a write "+what, 3, verbs.Flushed)
+		} else {
+			a.expectFailure("a write "+what, 1, verbs.RemoteAccessError)
+			a.expectFailure("the request after a failure", 2, verbs.Flushed)
+		}
 		r.sameBytes("a refused write", mr.Bytes(), make([]byte, len(mr.Bytes())))
 	}
 }
@@ -98,6 +105,7 @@ func checkLocalProtection(r *rig) {
 }
 
 func checkReceiverNotReady(r *rig) {
+	r.need(!r.iwarp(), "waiting for a receive to be posted")
 	a, _ := r.pair(options{noRNRRetry: true})
 	a.post(verbs.SendWR{ID: 1, Op: verbs.OpSend})
 	a.expectFailure("a send with no receive and no retry", 1, verbs.RNRRetryExceeded)
@@ -116,7 +124,9 @@ func checkShortReceive(r *rig) {
 	a.post(verbs.SendWR{ID: 2, Op: verbs.OpSend, SGL: a.sgl(0, 64)})
 	// The second status of each is Soft-RoCE's.
 	b.expectFailure("a receive that is too short", 1, verbs.LocalLengthError, verbs.LocalQPError)
-	a.expectFailure("a send that is too long", 2, verbs.RemoteInvalidRequest, verbs.RemoteOperationError)
+	if !r.iwarp() { // there the send has completed already
+		a.expectFailure("a send that is too long", 2, verbs.RemoteInvalidRequest, verbs.RemoteOperationError)
+	}
 	r.sameBytes("a refused send", b.mem[16:64], make([]byte, 48))
 }
 
@@ -130,6 +140,9 @@ func checkFlushAndReset(r *rig) {
 	r.must(b.qp.Modify(verbs.QPAttr{State: verbs.StateError}, verbs.AttrState))
 	for id := range uint64(3) {
 		b.expectFailure("a receive in the error state", id, verbs.Flushed)
+	}
+	if r.iwarp() { // its queue pairs are not used twice
+		return
 	}
 	for _, e := range []*end{a, b} {
 		r.must(e.qp.Modify(verbs.QPAttr{State: verbs.StateReset}, verbs.AttrState))

@@ -4,12 +4,12 @@ package conformance
 
 import (
 	"bytes"
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
 	"math/rand/v2"
+	"net/netip"
 	"slices"
 
 	"github.com/ringlane/ringlane/verbs"
@@ -22,13 +22,24 @@ type rig struct {
 	device  *verbs.Context
 	rand    *rand.ChaCha8
 	closers []io.Closer
+
+	loop               // zero until the first end is made
+	address netip.Addr // on iWARP, once connected
 }
 
 // failure is the panic that unwinds a failed check.
 type failure struct{ err error }
 
-func run(ctx context.Context, device *verbs.Context, body func(*rig)) (err error) {
+func run(ctx context.Context, device *verbs.Context, body func(*rig)) error {
 	r := &rig{ctx: ctx, device: device, rand: rand.NewChaCha8([32]byte{})}
+	if err := errors.Join(catch(func() { body(r) }), r.closeAfter(0)); err != nil {
+		return fmt.Errorf("%s: %w", r.describe(), err)
+	}
+	return nil
+}
+
+// catch runs part of a check and returns its failure.
+func catch(step func()) (err error) {
 	defer func() {
 		switch p := recover().(type) {
 		case nil:
@@ -37,18 +48,23 @@ func run(ctx context.Context, device *verbs.Context, body func(*rig)) (err error
 		default:
 			panic(p)
 		}
-		for _, c := range slices.Backward(r.closers) {
-			if closeErr := c.Close(); !errors.Is(closeErr, verbs.ErrClosed) {
-				err = errors.Join(err, closeErr)
-			}
-		}
-		if err != nil {
-			err = fmt.Errorf("loopback on %s with provider %s: %w", device.Device().Name, device.Provider(), err)
-		}
 	}()
-	body(r)
+	step()
 	return nil
 }
+
+// closeAfter closes all but the first n of the things that the check has made, newest first.
+func (r *rig) closeAfter(n int) (err error) {
+	for _, c := range slices.Backward(r.closers[n:]) {
+		if closeErr := c.Close(); !errors.Is(closeErr, verbs.ErrClosed) {
+			err = errors.Join(err, closeErr)
+		}
+	}
+	r.closers = r.closers[:n]
+	return err
+}
+
+func (r *rig) iwarp() bool { return r.device.Device().IWARP }
 
 func (r *rig) must(err error) {
 	if err != nil {
@@ -95,34 +111,4 @@ func (r *rig) expectEvent(ch *verbs.CompChannel, want *verbs.CQ) {
 	cq, err := ch.Wait(r.ctx)
 	r.require(err == nil, "no completion event: %w", err)
 	r.require(cq == want, "a completion event names the wrong CQ")
-}
-
-// loopback returns the path from an active port to itself, and the port's MTU.
-func (r *rig) loopback() (verbs.AHAttr, verbs.MTU) {
-	r.need(!r.device.Device().IWARP, "connecting without the connection manager")
-	gids, err := r.device.GIDs()
-	r.must(err)
-	slices.SortStableFunc(gids, func(a, b verbs.GIDEntry) int { return cmp.Compare(rank(a), rank(b)) })
-	for _, e := range gids {
-		port, err := r.device.QueryPort(e.Port)
-		r.must(err)
-		if port.State == verbs.PortActive {
-			global := port.LinkLayer == verbs.Ethernet || port.GRHRequired
-			return verbs.AHAttr{Port: e.Port, DLID: port.LID, Global: global, DGID: e.GID, SGIDIndex: uint8(e.Index), HopLimit: 1}, port.ActiveMTU
-		}
-	}
-	panic(failure{errors.New("no port is active and has an address (bring the interface up and give it one; InfiniBand needs a subnet manager)")})
-}
-
-// rank is lowest for the GIDs that the connection manager is likeliest to use.
-func rank(e verbs.GIDEntry) int {
-	switch addr := e.GID.Addr(); {
-	case e.Type != verbs.GIDTypeRoCEv2:
-		return 3
-	case addr.IsLinkLocalUnicast():
-		return 2
-	case addr.Is6():
-		return 1
-	}
-	return 0
 }

@@ -83,6 +83,10 @@ func checkRead(r *rig) {
 }
 
 func checkImmediate(r *rig) {
+	if r.iwarp() { // an extension there, and only for writes
+		r.need(probe(r).WriteImm, "immediate data")
+		return
+	}
 	a, b := r.pair(options{})
 	for _, c := range []struct {
 		op             verbs.Opcode
@@ -169,6 +173,7 @@ func checkInline(r *rig) {
 // request alone is signalled.
 func checkWrapAround(r *rig) {
 	const batch = 7
+	inline := probe(r).MaxInline
 	a, b := r.pair(options{depth: 8, entries: 8})
 	for first := 0; first < 20*batch; first += batch {
 		var sends [batch]verbs.SendWR
@@ -177,8 +182,8 @@ func checkWrapAround(r *rig) {
 		for i := range batch {
 			id := uint64(first + i)
 			recvs[i] = verbs.RecvWR{ID: id, SGL: b.sgl(i*24, 24)}
-			sends[i] = verbs.SendWR{ID: id, Op: verbs.OpSendImm, Imm: uint32(id), SGL: a.sgl(i*24, 24)}
-			if id%3 == 0 && a.qp.Cap().MaxInline >= 24 {
+			sends[i] = verbs.SendWR{ID: id, Op: verbs.OpSend, SGL: a.sgl(i*24, 24)}
+			if id%3 == 0 && inline >= 24 {
 				sends[i].SGL, sends[i].Inline = nil, want[i*24:][:24]
 			}
 		}
@@ -189,7 +194,7 @@ func checkWrapAround(r *rig) {
 		r.must(err)
 		a.expect(sends[batch-1].ID, verbs.WCSend)
 		for _, wr := range recvs {
-			r.equal("immediate data", b.expect(wr.ID, verbs.WCRecv).Imm, uint32(wr.ID))
+			r.equal("the received length", b.expect(wr.ID, verbs.WCRecv).Len, 24)
 		}
 		r.sameBytes("a batch", b.mem[:len(want)], want)
 	}
@@ -221,13 +226,16 @@ func checkFullQueues(r *rig) {
 func checkConcurrentPosts(r *rig) {
 	const senders, each = 4, 16
 	a, b := r.pair(options{depth: senders * each})
+	for i := range senders * each {
+		a.mem[i] = byte(i)
+	}
 	var wg sync.WaitGroup
 	errs := make([]error, senders)
 	for s := range senders {
 		wg.Go(func() {
-			for i := 0; i < each && errs[s] == nil; i++ {
-				if _, errs[s] = b.qp.PostRecv([]verbs.RecvWR{{}}); errs[s] == nil {
-					_, errs[s] = a.qp.PostSend([]verbs.SendWR{{Op: verbs.OpSendImm, Flags: verbs.Signaled, Imm: uint32(s*each + i)}})
+			for i := s * each; i < (s+1)*each && errs[s] == nil; i++ {
+				if _, errs[s] = b.qp.PostRecv([]verbs.RecvWR{{ID: uint64(i), SGL: b.sgl(i, 1)}}); errs[s] == nil {
+					_, errs[s] = a.qp.PostSend([]verbs.SendWR{{Op: verbs.OpSend, Flags: verbs.Signaled, SGL: a.sgl(i, 1)}})
 				}
 			}
 		})
@@ -237,9 +245,11 @@ func checkConcurrentPosts(r *rig) {
 	var seen [senders]uint32
 	for range senders * each {
 		a.expect(0, verbs.WCSend)
-		imm := b.expect(0, verbs.WCRecv).Imm
-		r.require(imm < senders*each && imm%each == seen[imm/each], "message %d arrived twice or out of order", imm)
-		seen[imm/each]++
+		wc := b.next()
+		r.require(wc.Status == verbs.Success && wc.ID < senders*each, "a receive ended with %+v", wc)
+		n := uint32(b.mem[wc.ID])
+		r.require(n < senders*each && n%each == seen[n/each], "message %d arrived twice or out of order", n)
+		seen[n/each]++
 	}
 }
 

@@ -26,14 +26,18 @@ type object struct {
 	*library
 	ptr     cptr
 	destroy function
+	device  cptr // the context that it belongs to
 }
 
-func (o *object) Close() error { return unlessGone(o.do(o.destroy, o.ptr)) }
+func (o *object) Close() error { return o.unlessGone(o.do(o.destroy, o.ptr)) }
 
-// unlessGone drops the error of undoing something that went with its device.
-func unlessGone(err error) error {
+// unlessGone drops the error of undoing something that went with its device. A
+// firmware fault gives EIO too, but does not fail a query of the kernel's GID cache.
+func (o *object) unlessGone(err error) error {
 	if errors.Is(err, syscall.EIO) {
-		return nil
+		if _, queryErr := o.gids(); errors.Is(queryErr, syscall.EIO) {
+			return nil
+		}
 	}
 	return err
 }
@@ -41,7 +45,7 @@ func unlessGone(err error) error {
 // newObject calls a function that makes an object of o.
 func (o *object) newObject(create, destroy function, args ...uintptr) (object, error) {
 	ptr, err := o.create(create, append([]uintptr{o.ptr}, args...)...)
-	return object{o.library, ptr, destroy}, err
+	return object{o.library, ptr, destroy, o.device}, err
 }
 
 type context struct {
@@ -74,15 +78,16 @@ func open(d provider.Device) (provider.Context, error) {
 			return nil, err
 		}
 		c := &context{object: o, ops: &at[ibvContext](o.ptr).ops}
+		c.device = o.ptr
 		if c.async, err = watch(at[ibvContext](o.ptr).asyncFd); err != nil {
-			return nil, errors.Join(err, o.Close())
+			return nil, errors.Join(err, o.do(o.destroy, o.ptr))
 		}
 		return c, nil
 	}
 	return nil, fmt.Errorf("%w: libibverbs has no driver for it (install ibverbs-providers, or the vendor's)", verbs.ErrNoProvider)
 }
 
-func (c *context) Close() error { return errors.Join(c.async.Close(), c.object.Close()) }
+func (c *context) Close() error { return errors.Join(c.async.Close(), c.do(c.destroy, c.ptr)) }
 
 func (c *context) QueryDevice() (provider.DeviceAttr, error) {
 	var a ibvDeviceAttr
@@ -99,7 +104,7 @@ func (c *context) QueryDevice() (provider.DeviceAttr, error) {
 		MaxResponderResources: int(a.maxQpRdAtom), MaxInitiatorDepth: int(a.maxQpInitRdAtom),
 		Atomics:            a.atomicCap != 0,
 		MaxMulticastGroups: int(a.maxMcastGrp), MaxMulticastQPsInGroup: int(a.maxMcastQpAttach),
-		MaxPKeys: int(a.maxPkeys), AckDelay: a.localCaAckDelay,
+		MaxPKeys: int(a.maxPkeys), AckDelay: a.localCaAckDelay, CompVectors: c.vectors(),
 	}, err
 }
 
@@ -117,12 +122,14 @@ func (c *context) QueryPort(port uint8) (provider.PortAttr, error) {
 	}, err
 }
 
-func (c *context) GIDs() ([]provider.GIDEntry, error) {
+func (c *context) GIDs() ([]provider.GIDEntry, error) { return c.gids() }
+
+func (o *object) gids() ([]provider.GIDEntry, error) {
 	entrySize := uintptr(binary.Size(ibvGidEntry{}))
 	var n int64
 	for _, room := range []uintptr{64, 0xffff / entrySize} { // too little is EINVAL
 		table := make([]ibvGidEntry, room)
-		if n = int64(c.queryGIDTable.call(c.ptr, ref(&table[0]), room, 0, entrySize)); n < 0 {
+		if n = int64(o.queryGIDTable.call(o.device, ref(&table[0]), room, 0, entrySize)); n < 0 {
 			runtime.KeepAlive(table)
 			continue
 		}
@@ -136,3 +143,5 @@ func (c *context) GIDs() ([]provider.GIDEntry, error) {
 	}
 	return nil, syscall.Errno(-n)
 }
+
+func (c *context) vectors() int { return max(int(at[ibvContext](c.ptr).numCompVectors), 1) }

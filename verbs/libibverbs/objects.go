@@ -86,7 +86,7 @@ func (c *context) CreateCQ(cfg provider.CQConfig) (provider.CQ, error) {
 	if ch, ok := cfg.Channel.(*channel); ok {
 		events = ch.object.ptr
 	}
-	vector := cfg.Vector % max(int(at[ibvContext](c.ptr).numCompVectors), 1)
+	vector := cfg.Vector % c.vectors()
 	o, err := c.newObject(c.createCQ, c.destroyCQ, uintptr(cfg.Entries), uintptr(cfg.Token), events, uintptr(vector))
 	return &cq{object: o, poll: fastCall{f: function(c.ops.pollCq)}, notify: fastCall{f: function(c.ops.reqNotifyCq)}}, err
 }
@@ -208,5 +208,5 @@ func (q *qp) AttachMulticast(group provider.GID, lid uint16) error {
 
 func (q *qp) DetachMulticast(group provider.GID, lid uint16) error {
 	defer runtime.KeepAlive(&group)
-	return unlessGone(q.do(q.detachMulticast, q.ptr, ref(&group), uintptr(lid)))
+	return q.unlessGone(q.do(q.detachMulticast, q.ptr, ref(&group), uintptr(lid)))
 }

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"strconv"
+	"syscall"
 
 	"github.com/ringlane/ringlane/internal/abi"
 	"github.com/ringlane/ringlane/internal/uverbs"
@@ -44,6 +45,9 @@ func Open(d provider.Device) (provider.Context, error) {
 	}
 	c := new(context)
 	if c.Context, err = uverbs.Open(d, uverbs.Driver{Req: abi.Bytes(&req), Resp: abi.Bytes(&c.limits)}); err != nil {
+		if errors.Is(err, syscall.EINVAL) {
+			err = fmt.Errorf("mlx5: the kernel driver does not take this provider's request: %w: %w", errors.ErrUnsupported, err)
+		}
 		return nil, err
 	}
 	if err := c.start(blueFlame); err != nil {
@@ -67,7 +71,7 @@ func wantBlueFlame() (bool, error) {
 func (c *context) start(blueFlame bool) error {
 	switch {
 	case c.limits.TotBfregs != 0:
-		return fmt.Errorf("mlx5: the kernel cannot allocate doorbell pages on demand: %w (use Linux 5.7 or later)", errors.ErrUnsupported)
+		return fmt.Errorf("mlx5: the kernel cannot allocate doorbell pages on demand: %w (use Linux 5.10 or later)", errors.ErrUnsupported)
 	case c.limits.CQEVersion != 1:
 		return fmt.Errorf("mlx5: the card has completion format %d, not 1: %w (use a ConnectX-4 or later)", c.limits.CQEVersion, errors.ErrUnsupported)
 	}

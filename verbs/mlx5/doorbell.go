@@ -5,6 +5,7 @@ package mlx5
 import (
 	"errors"
 	"fmt"
+	"math"
 	"sync"
 	"syscall"
 
@@ -13,7 +14,8 @@ import (
 	"github.com/ringlane/ringlane/mmap"
 )
 
-// A UAR (user access region) is 4 KiB of device registers. A larger system page holds several.
+// A UAR (user access region) is 4 KiB of device registers. A larger system
+// page holds several, if the firmware allows that.
 const (
 	uarSize         = 4096
 	uarArmOffset    = 0x20  // the register that arms CQs
@@ -43,6 +45,7 @@ type doorbells struct {
 	arm      *uint64 // in the uncached register's UAR
 
 	blueFlameSize int // bytes in a BlueFlame register; 0 if they are not in use
+	uarsPerPage   int
 
 	mu        sync.Mutex
 	pages     []kernel.Mapping
@@ -51,7 +54,7 @@ type doorbells struct {
 }
 
 func (d *doorbells) open(file kernel.Verbs, limits *abi.MLX5AllocUcontextResp, blueFlame bool) error {
-	d.file = file
+	d.file, d.uarsPerPage = file, max(int(limits.NumUarsPerPage), 1)
 	// The kernel reports a size of 0 where write combining does not work, as in many virtual machines.
 	if size := int(limits.BFRegSize); blueFlame && size%(2*mmap.BurstSize) == 0 && uarSendOffset+blueFlamePerUAR*size <= uarSize {
 		d.blueFlameSize = size
@@ -59,6 +62,9 @@ func (d *doorbells) open(file kernel.Verbs, limits *abi.MLX5AllocUcontextResp, b
 	page, uar, err := d.mapPage(abi.MLX5_IB_UAPI_UAR_ALLOC_TYPE_NC)
 	if err != nil {
 		return err
+	}
+	if uar > math.MaxUint16 {
+		return fmt.Errorf("mlx5: doorbell page %d is beyond what the command that creates a CQ can name: %w", uar, errors.ErrUnsupported)
 	}
 	d.uncached = register{uar: uar, mem: page[uarSendOffset:]}
 	d.arm = word[uint64](page[uarArmOffset:])
@@ -112,6 +118,7 @@ func (d *doorbells) addBlueFlame() {
 		d.blueFlameSize = 0 // the uncached register serves as well, so ask no more
 		return
 	}
+	page = page[:min(len(page), d.uarsPerPage*uarSize)]
 	for ; len(page) >= uarSize && d.blueFlame < maxBlueFlame; page, uar = page[uarSize:], uar+1 {
 		for i := range blueFlamePerUAR {
 			mem := page[uarSendOffset+i*d.blueFlameSize:][:d.blueFlameSize]

@@ -64,6 +64,7 @@ type DeviceAttr struct {
 	MaxMulticastQPsInGroup int
 	MaxPKeys               int
 	AckDelay               uint8 // 4.096 µs << AckDelay
+	CompVectors            int   // interrupts among which CQConfig.Vector chooses
 }
 
 // A PortState is a port's logical state.

@@ -50,4 +50,4 @@ func (c *cq) Poll(wcs []provider.WC) (int, error) {
 
 func (c *cq) Arm(solicitedOnly bool) error { return c.RequestNotify(solicitedOnly) }
 func (c *cq) Notified()                    {}
-func (c *cq) Close() error                 { return closeThen(c.CQ, &c.queue) }
+func (c *cq) Close() error                 { return uverbs.CloseThen(c.CQ, c.queue.mapping) }

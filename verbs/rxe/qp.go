@@ -46,7 +46,7 @@ func (p *pd) CreateQP(cfg provider.QPConfig) (provider.QP, error) {
 }
 
 func (q *qp) Cap() provider.QPCap { return q.cap }
-func (q *qp) Close() error        { return closeThen(q.QP, &q.send, &q.recv.queue) }
+func (q *qp) Close() error        { return uverbs.CloseThen(q.QP, q.send.mapping, q.recv.mapping) }
 
 func (q *qp) PostRecv(wrs []provider.RecvWR) (int, error) { return q.recv.post(wrs) }
 
@@ -162,4 +162,4 @@ func (s *srq) SetLimit(limit int) error {
 
 func (s *srq) Cap() (maxWR, maxSGE int)                    { return int(s.recv.mask), s.recv.maxSGE }
 func (s *srq) PostRecv(wrs []provider.RecvWR) (int, error) { return s.recv.post(wrs) }
-func (s *srq) Close() error                                { return closeThen(s.SRQ, &s.recv.queue) }
+func (s *srq) Close() error                                { return uverbs.CloseThen(s.SRQ, s.recv.mapping) }

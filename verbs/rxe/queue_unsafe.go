@@ -42,12 +42,6 @@ func (q *queue) mapFrom(file kernel.Verbs, info abi.RXEMapInfo, slotSize int) (e
 	return nil
 }
 
-func (q *queue) unmap() {
-	if q.mapping != nil {
-		_ = q.mapping.Close() // the object is gone, so its Close must not report failure
-	}
-}
-
 func (q *queue) producer() uint32 { return atomic.LoadUint32(&q.header.ProducerIndex) & q.mask }
 func (q *queue) consumer() uint32 { return atomic.LoadUint32(&q.header.ConsumerIndex) & q.mask }
 func (q *queue) produce(i uint32) { atomic.StoreUint32(&q.header.ProducerIndex, i&q.mask) }

@@ -61,14 +61,3 @@ func (p *pd) CreateAH(cfg provider.AHConfig, av *provider.AV) (io.Closer, error)
 	binary.NativeEndian.PutUint32(av.Data[:], resp.AHNum)
 	return ah, nil
 }
-
-// closeThen destroys a kernel object and, if that worked, unmaps its queues.
-func closeThen(object io.Closer, queues ...*queue) error {
-	if err := object.Close(); err != nil {
-		return err
-	}
-	for _, q := range queues {
-		q.unmap()
-	}
-	return nil
-}

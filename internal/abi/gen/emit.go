@@ -10,7 +10,7 @@ import (
 // prefixes maps the C prefixes of the wanted structs to their Go spelling.
 var prefixes = [][2]string{
 	{"ib_uverbs_", ""}, {"rdma_ucm_", "UCM"}, {"ib_user_", ""}, {"ib_", ""},
-	{"mlx5_ib_uapi_", "MLX5"}, {"mlx5_ib_", "MLX5"}, {"mlx5_", "MLX5"}, {"rxe_", "RXE"}, {"mminfo", "RXEMapInfo"},
+	{"mlx5_ib_uapi_", "MLX5"}, {"mlx5_ib_", "MLX5"}, {"mlx5_", "MLX5"}, {"rxe_", "RXE"}, {"siw_", "SIW"}, {"mminfo", "RXEMapInfo"},
 }
 
 var initialisms = strings.Fields(`ah av bf cq cqe cqn db dgid dlid dma dmac ece fd fw gid grh guid hw id ip lid lmc mad mgid mr mtu mw
@@ -139,7 +139,11 @@ func (e *emitter) declare(t *dwarf.StructType, name, cType string) {
 		}
 		cName, typ := f.Name, f.Type
 		if cName == "" { // an anonymous union stands for its first member
-			first := typ.(*dwarf.StructType).Field[0]
+			members := typ.(*dwarf.StructType).Field
+			first := members[0]
+			if _, pointer := first.Type.(*dwarf.PtrType); pointer { // for the kernel's own use
+				first = members[1]
+			}
 			cName, typ = first.Name, first.Type
 		}
 		field := camel(cName)

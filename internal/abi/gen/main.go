@@ -25,7 +25,7 @@ import (
 var headers = []string{
 	"ib_user_verbs.h", "ib_user_ioctl_cmds.h", "ib_user_ioctl_verbs.h", "rdma_user_ioctl_cmds.h",
 	"rdma_user_ioctl.h", "rdma_user_cm.h", "ib_user_sa.h", "ib_user_mad.h", "rdma_netlink.h",
-	"rdma_user_rxe.h", "mlx5-abi.h", "mlx5_user_ioctl_cmds.h", "mlx5_user_ioctl_verbs.h",
+	"rdma_user_rxe.h", "siw-abi.h", "mlx5-abi.h", "mlx5_user_ioctl_cmds.h", "mlx5_user_ioctl_verbs.h",
 }
 
 var (
