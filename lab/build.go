@@ -14,6 +14,8 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+
+	"github.com/ringlane/ringlane/internal/testing/release"
 )
 
 // pkg is a package as go list describes it.
@@ -99,7 +101,8 @@ func goCommand(ctx context.Context, dir string, race bool, args ...string) *exec
 	return cmd
 }
 
-// build puts the package's test binary in dir, with a program for each testdata/lab/NAME.c.
+// build puts the package's test binary in dir, with a program for each testdata/lab/NAME.c
+// and testdata/release/NAME.
 func (p pkg) build(ctx context.Context, dir string, race bool) error {
 	args := []string{"test", "-c", "-vet=off", "-ldflags=-w", fmt.Sprint("-race=", race), "-o", filepath.Join(dir, p.binary())}
 	if err := goCommand(ctx, p.Dir, race, args...).Run(); err != nil {
@@ -113,5 +116,5 @@ func (p pkg) build(ctx context.Context, dir string, race bool) error {
 			return fmt.Errorf("build %s: %w\n%s", source, err, out)
 		}
 	}
-	return nil
+	return release.Prebuild(ctx, p.Dir, dir)
 }

@@ -9,12 +9,14 @@ import (
 	"os"
 	"slices"
 	"strconv"
+	"strings"
 	"sync"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/ringlane/ringlane/internal/abi"
 	"github.com/ringlane/ringlane/internal/kernel"
+	"github.com/ringlane/ringlane/internal/units"
 	"github.com/ringlane/ringlane/verbs/internal/siw"
 	"github.com/ringlane/ringlane/verbs/mlx5"
 	"github.com/ringlane/ringlane/verbs/provider"
@@ -98,7 +100,7 @@ func (d Device) OpenWith(providerName string) (*Context, error) {
 	if d.raw.Name == "" {
 		return nil, invalid("open", "the Device did not come from Devices")
 	}
-	providerName = cmp.Or(providerName, os.Getenv(providerVariable))
+	providerName = cmp.Or(providerName, units.Clean(os.Getenv(providerVariable)))
 	candidates := provider.Registered()
 	native, hasNative := builtin[d.raw.Driver]
 	if hasNative {
@@ -106,7 +108,7 @@ func (d Device) OpenWith(providerName string) (*Context, error) {
 	}
 	var failures error
 	for i, p := range candidates {
-		if providerName != "" && providerName != p.Name {
+		if providerName != "" && !strings.EqualFold(providerName, p.Name) {
 			continue
 		}
 		c, err := newContext(d, p)

@@ -152,7 +152,7 @@ func TestRetries(t *testing.T) {
 
 func TestFailures(t *testing.T) {
 	table := func(size, length int) []sa.Message {
-		return []sa.Message{{Method: sa.MethodGetTableResp, Attribute: sa.AttrPathRecord, RecordSize: size, Data: make([]byte, length)}}
+		return []sa.Message{{Method: sa.MethodGetTableResp, Attribute: sa.AttrPathRecord, RecordSize: size, Data: bytes.Repeat([]byte{1}, length)}}
 	}
 	request := sa.Message{Method: sa.MethodGetTable, Attribute: sa.AttrPathRecord}
 	for name, c := range map[string]struct {

@@ -5,11 +5,10 @@ package mlx5
 import (
 	"errors"
 	"fmt"
-	"os"
-	"strconv"
 	"syscall"
 
 	"github.com/ringlane/ringlane/internal/abi"
+	"github.com/ringlane/ringlane/internal/units"
 	"github.com/ringlane/ringlane/internal/uverbs"
 	"github.com/ringlane/ringlane/verbs/provider"
 )
@@ -33,9 +32,10 @@ func Open(d provider.Device) (provider.Context, error) {
 	if d.ABI != abiVersion {
 		return nil, fmt.Errorf("mlx5: the kernel driver has ABI version %d, not %d: %w", d.ABI, abiVersion, errors.ErrUnsupported)
 	}
-	blueFlame, err := wantBlueFlame()
+	var blueFlame bool
+	err := units.Env(&blueFlame, blueFlameEnv, units.ParseBool)
 	if err != nil {
-		return nil, err
+		return nil, invalid("%v", err)
 	}
 	req := abi.MLX5AllocUcontextReqV2{
 		// The kernel checks the two counts, though it ignores them with DYN_UAR.
@@ -54,18 +54,6 @@ func Open(d provider.Device) (provider.Context, error) {
 		return nil, errors.Join(err, c.Close())
 	}
 	return c, nil
-}
-
-func wantBlueFlame() (bool, error) {
-	value := os.Getenv(blueFlameEnv)
-	if value == "" {
-		return false, nil
-	}
-	on, err := strconv.ParseBool(value)
-	if err != nil {
-		return false, invalid("%s is %q; set it to 1 or 0", blueFlameEnv, value)
-	}
-	return on, nil
 }
 
 func (c *context) start(blueFlame bool) error {

@@ -111,7 +111,7 @@ func TestChosenByDriverID(t *testing.T) {
 
 func TestOpenSaysWhatIsWrong(t *testing.T) {
 	for advice, change := range map[string]func(*fake){
-		"Linux 5.10":  func(f *fake) { f.context.TotBfregs = 16 },
+		"Linux 5.10": func(f *fake) { f.context.TotBfregs = 16 },
 		"ConnectX-4": func(f *fake) { f.context.CQEVersion = 0 },
 		"0 bytes":    func(f *fake) { f.context.NumUarsPerPage = 0 },
 	} {

@@ -20,7 +20,7 @@ func TestRefusalsPassToRegisteredProviders(t *testing.T) {
 			if _, err := verbs.Open(""); !errors.Is(err, errors.ErrUnsupported) || !errors.Is(err, errStandIn) {
 				t.Errorf("by default: %v", err)
 			}
-			t.Setenv("RINGLANE_PROVIDER", "mlx5")
+			t.Setenv("RINGLANE_PROVIDER", ` "MLX5" `)
 			if _, err := verbs.Open(""); !errors.Is(err, errors.ErrUnsupported) || errors.Is(err, errStandIn) {
 				t.Errorf("with mlx5 named: %v", err)
 			}
