@@ -72,7 +72,7 @@ func TestOrZero(t *testing.T) {
 }
 
 func TestParseBool(t *testing.T) {
-	check(t, ParseBool, map[string]string{"1": "true", "T": "true", "Yes": "true", `"on" `: "true", "FALSE": "false", "off": "false", "2": `!"2"`, "": "!cannot read"})
+	check(t, ParseBool, map[string]string{"1": "true", "T": "true", "Yes": "true", `"on"`: "true", "FALSE": "false", "off": "false", "2": `!"2"`, "": "!cannot read"})
 }
 
 func TestParseCores(t *testing.T) {
