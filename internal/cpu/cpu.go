@@ -1,3 +1,3 @@
-// Package cpu has what spinning code needs of the processor: hints, none of
-// which changes what a program computes, and the number of its core.
+// Package cpu has what spinning code needs to know of the processor: hints, none of which changes
+// what a program computes, the number of the current core, and the process's CPU time and quota.
 package cpu

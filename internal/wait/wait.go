@@ -2,11 +2,13 @@
 
 // Package wait decides how a blocked call passes the time before it sleeps.
 //
-// All of a fast link's gain comes from not sleeping, and all of its harm from
-// spinning at the wrong time. So a caller polls for itself, with no hand-off,
-// for long enough to outlast its peer's turn-around and only while that has
-// been paying. Meanwhile it lets other goroutines, the network poller and a
-// peer on the same core run.
+// All of a fast link's gain comes from not sleeping, and all of its harm from spinning at the wrong
+// time. There is one rule: a call spins only while spinning has been costing less CPU time than
+// sleeping would. Each waiter measures both, and keeps the account in budget.go.
+//
+// The other files keep a spinner out of the way: of other goroutines (spin.go), of the network
+// poller (turns.go), of other threads on its core (core.go) and of a CPU quota (quota.go). Busy mode
+// ignores the rule, and hands long waits to a pinned thread (poller.go).
 package wait
 
 import (
@@ -35,7 +37,8 @@ type Policy struct {
 
 	mode   Mode
 	turns  *turns
-	poller *poller
+	poller *poller   // in Busy mode
+	quota  *governor // in Adaptive mode, under a CPU quota
 }
 
 var sharedTurns = shared.Resource[*turns]{Open: newTurns}
@@ -43,9 +46,6 @@ var sharedTurns = shared.Resource[*turns]{Open: newTurns}
 // NewPolicy prepares to wait in the given mode. In Busy mode the poller runs
 // on one of the cores.
 func NewPolicy(mode Mode, cores Cores) (*Policy, error) {
-	if mode == Adaptive && !quotaAllowsSpinning() {
-		mode = Sleep
-	}
 	p := &Policy{mode: mode}
 	if mode == Sleep {
 		return p, nil
@@ -54,11 +54,11 @@ func NewPolicy(mode Mode, cores Cores) (*Policy, error) {
 	if p.turns, err = sharedTurns.Acquire(); err != nil {
 		return nil, err
 	}
-	if mode == Busy {
-		if p.poller, err = acquirePoller(cores, p.turns); err != nil {
-			sharedTurns.Release()
-			return nil, err
-		}
+	if mode == Adaptive {
+		p.quota = processQuota()
+	} else if p.poller, err = acquirePoller(cores, p.turns); err != nil {
+		sharedTurns.Release()
+		return nil, err
 	}
 	return p, nil
 }

@@ -8,7 +8,6 @@ import (
 	"runtime"
 	"sync/atomic"
 	"testing"
-	"testing/fstest"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -30,12 +29,11 @@ func policy(t *testing.T, mode Mode, cores ...int) *Policy {
 	return p
 }
 
-// spins returns how many of n waits for nothing, a pause apart, looked at all.
-func spins(p *Policy, n int, pause time.Duration) (count int) {
+// spins returns how many of n waits for nothing polled at all.
+func spins(p *Policy, n int) (count int) {
 	looked := false
 	w := p.Waiter(condition(func() bool { looked = true; return false }))
 	for range n {
-		time.Sleep(pause)
 		if looked = false; w.Wait() || looked {
 			count++
 		}
@@ -43,51 +41,37 @@ func spins(p *Policy, n int, pause time.Duration) (count int) {
 	return count
 }
 
-func TestSpinningStopsWhenItDoesNotPay(t *testing.T) {
+func TestHopelessWaitsRarelySpin(t *testing.T) {
 	leaktest.Check(t)
-	if n := spins(policy(t, Adaptive), 5000, 0); n > 5000/100 || n == 0 && quotaAllowsSpinning() {
-		t.Errorf("%d of 5000 hopeless waits spun", n)
+	const n = 2000
+	most := int(n * maxCost / retryShare / maxSpin)
+	if spun := spins(policy(t, Adaptive), n); spun > most || spun == 0 && processQuota() == nil {
+		t.Errorf("%d of %d hopeless waits spun, want 1 to %d", spun, n, most)
 	}
-	if n := spins(policy(t, Adaptive), 20, 2*sparse); n > 0 {
-		t.Errorf("%d sparse waits spun", n)
-	}
-	if n := spins(policy(t, Sleep), 100, 0); n > 0 {
-		t.Errorf("%d waits spun in Sleep mode", n)
+	if spun := spins(policy(t, Sleep), n); spun > 0 {
+		t.Errorf("%d waits spun in Sleep mode", spun)
 	}
 }
 
-func TestABusyHostStopsSpinningForAWhile(t *testing.T) {
-	var o offers
-	at := time.Hour
-	lose := func(after time.Duration) {
-		at += after + 2*timeSlice
-		o.lost(at-2*timeSlice, at)
-	}
-	for _, step := range []struct {
-		after time.Duration
-		rests bool
-	}{{0, false}, {2 * lossesApart, false}, {lossesApart / 2, true}, {rest + lossesApart/2, true}, {2 * rest, false}} {
-		if lose(step.after); o.resting(at) != step.rests || o.resting(at+rest) {
-			t.Fatalf("%v after the last loss: resting is %v, and after a rest %v", step.after, o.resting(at), o.resting(at+rest))
+func TestPromptWaitsComeToSpin(t *testing.T) {
+	w := policy(t, Adaptive).Waiter(condition(func() bool { return true }))
+	for deadline, run := time.Now().Add(time.Minute), 0; run < 1000; run++ {
+		if !w.Wait() {
+			run = 0
 		}
-	}
-
-	host.restEnd.Store(math.MaxInt64)
-	defer host.restEnd.Store(0)
-	if n := spins(policy(t, Adaptive), 1000, 0); n > 0 {
-		t.Errorf("%d waits spun during a rest", n)
+		if time.Now().After(deadline) {
+			t.Fatal("waits that end at once keep sleeping")
+		}
 	}
 }
 
 func TestASpinnerLeavesACrowdedCore(t *testing.T) {
-	if oneCore || !quotaAllowsSpinning() {
-		t.Skip("needs two cores")
-	}
 	w := policy(t, Adaptive).Waiter(condition(func() bool { return true }))
-	w.trust, w.crowded = trusted, true
-	host.moved.Store(math.MinInt64)
-	if w.Wait() || !w.Wait() {
-		t.Error("want one sleep, and then none")
+	w.policy.quota, w.crowded = nil, true
+	w.budget.add(maxBalance)
+	last.move.Store(math.MinInt64)
+	if first, second := w.Wait(), w.Wait(); first != oneCore || !second {
+		t.Errorf("got %v and %v; want one sleep if there is another core, and then none", first, second)
 	}
 }
 
@@ -171,33 +155,4 @@ func TestTurnsRunTheNetworkPoller(t *testing.T) {
 	if taken > 10*rounds {
 		t.Errorf("%d reads took %d turns", rounds, taken)
 	}
-}
-
-func TestQuota(t *testing.T) {
-	for want, files := range map[float64]map[string]string{
-		math.Inf(1): {"proc/self/cgroup": "0::/a\n", "sys/fs/cgroup/a/cpu.max": "max 100000\n"},
-		0.5:         {"proc/self/cgroup": "0::/a/b\n", "sys/fs/cgroup/a/b/cpu.max": "400000 100000\n", "sys/fs/cgroup/a/cpu.max": "50000 100000\n"},
-		1.5: {
-			"proc/self/cgroup":                    "4:memory:/x\n3:cpu,cpuacct:/docker/x\n",
-			"sys/fs/cgroup/cpu/cpu.cfs_quota_us":  "150000\n",
-			"sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000\n",
-		},
-	} {
-		root := fstest.MapFS{}
-		for name, text := range files {
-			root[name] = &fstest.MapFile{Data: []byte(text)}
-		}
-		if got := Quota(root); got != want {
-			t.Errorf("got %v, want %v", got, want)
-		}
-	}
-}
-
-func FuzzQuota(f *testing.F) {
-	f.Add("0::/../a\n", "-1 100000")
-	f.Fuzz(func(t *testing.T, groups, limit string) {
-		if q := Quota(fstest.MapFS{"proc/self/cgroup": {Data: []byte(groups)}, "sys/fs/cgroup/cpu.max": {Data: []byte(limit)}}); !(q > 0) {
-			t.Errorf("quota %v", q)
-		}
-	})
 }
