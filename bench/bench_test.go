@@ -7,8 +7,11 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"reflect"
+	"runtime"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"syscall"
 	"testing"
 
@@ -115,6 +118,89 @@ func TestEveryTest(t *testing.T) {
 	measure(t, "latency,dial,http", "shm", "-pace 1k -conns 2")
 	measure(t, "dgram-latency,dgram-rate", "udp,net-udp", "")
 	measure(t, "latency,bulk", "machine", "-size 100k")
+	measure(t, "dial,dial-plain", "auto,net-tcp", "")
+}
+
+func TestSweepOfCPUTime(t *testing.T) {
+	run := parse(t, proctest.Run(t, bench("-json - -time 5ms -rounds 1 -tests cpu -links shm -pace 1k..4k")))
+	var paces []int
+	for _, r := range run.Results {
+		if s := r.Samples[0]; s.ClientCPU > 0 && s.ServerCPU > 0 {
+			paces = append(paces, r.Pace)
+		}
+	}
+	var plots strings.Builder
+	if err := run.WriteSVG(&plots); err != nil || !slices.Equal(paces, []int{1000, 2000, 4000}) || !strings.Contains(plots.String(), "cpu 64 B: CPU/op") {
+		t.Errorf("CPU time at the rates %v, and the plots\n%s(error: %v)", paces, &plots, err)
+	}
+	if load := run.ClientLoad; load.Cores != run.Client.Cores || load.Idle > float64(load.Cores) {
+		t.Errorf("the load is %+v on %v", load, run.Client)
+	}
+}
+
+func TestAnotherBuild(t *testing.T) {
+	self, _ := os.Executable()
+	run := measure(t, "latency", "auto,other", "-conns 2 -other "+self)
+	if run.Results[0].Samples[0].Via == "" || !slices.Equal(run.Rivals, []string{"other"}) || run.Peers["other"] == "" {
+		t.Errorf("got %+v", run)
+	}
+}
+
+func TestABusyHostIsReported(t *testing.T) {
+	var stop atomic.Bool
+	defer stop.Store(true)
+	for range runtime.NumCPU() {
+		go func() {
+			for !stop.Load() {
+				runtime.Gosched()
+			}
+		}()
+	}
+	if runtime.GOMAXPROCS(0) < runtime.NumCPU() {
+		t.Skip("this process cannot keep every core busy")
+	}
+	if table := proctest.Run(t, bench("-time 1ms -rounds 1 -tests latency -links net-tcp")); !strings.Contains(table, "The host is busy") {
+		t.Errorf("no remark in\n%s", table)
+	}
+}
+
+func TestFlagsAsPeopleTypeThem(t *testing.T) {
+	for typed, clean := range map[[2]string]string{
+		{"-vs", "NET-TCP"}: "-vs net-tcp", {"-links", "shm tcp"}: "-links shm,tcp", {"-conns", "1-4"}: "-conns 1,2,4",
+		{"-tests", "Latency, bulk"}: "-tests latency,bulk", {"-time", "100 MS"}: "-time 100ms",
+		{"-links", "all"}: "-links shm,rdma,tcp,auto,ucx,machine,perftest,rsockets,net-unix,net-tcp",
+	} {
+		var plans [2][]contest
+		for i, args := range [][]string{typed[:], strings.Fields(clean)} {
+			cfg, err := parseArgs(args)
+			if err == nil {
+				plans[i], err = cfg.plan()
+			}
+			if err != nil {
+				t.Errorf("%q: %v", args, err)
+			}
+		}
+		if !reflect.DeepEqual(plans[0], plans[1]) {
+			t.Errorf("%q gives %v, want %v", typed, plans[0], plans[1])
+		}
+	}
+}
+
+func TestASignalEndsAReport(t *testing.T) {
+	pipe := filepath.Join(t.TempDir(), "run.json")
+	if err := unix.Mkfifo(pipe, 0o600); err != nil {
+		t.Fatal(err)
+	}
+	p := proctest.Start(t, bench("report", pipe))
+	w, err := os.OpenFile(pipe, os.O_WRONLY, 0) // returns once bench is reading
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer w.Close()
+	p.Signal(syscall.SIGTERM)
+	if p.Wait() == nil {
+		t.Error("the report succeeded")
+	}
 }
 
 func TestFanoutRepairsWhatPlainUDPLoses(t *testing.T) {
@@ -126,7 +212,10 @@ func TestFanoutRepairsWhatPlainUDPLoses(t *testing.T) {
 
 func TestUCX(t *testing.T) {
 	proctest.NeedTool(t, "ucx_perftest", "ucx-utils")
-	measure(t, "latency", "ucx", "-time 10us")
+	run := measure(t, "latency", "ucx", "-time 10us")
+	if via := run.Results[0].Samples[0].Via; !strings.HasPrefix(run.Peers["ucx"], "UCX 1.") || via != "tag_lat" && via != "ucp_am_lat" {
+		t.Errorf("the peers are %q, and the best test was %q", run.Peers, via)
+	}
 	median, rate, err := parseUCX("iterations,50.0_percentile_lat,avg_lat\n2000,0.444,0.477,0.477,128.03,128.03,2097000,2097676\n")
 	if median != 444 || rate != 2097676 || err != nil {
 		t.Errorf("got %v ns, %v/s, %v", median, rate, err)
@@ -142,7 +231,7 @@ func TestPinning(t *testing.T) {
 	for !allowed.IsSet(core) {
 		core++
 	}
-	if run := measure(t, "latency", "shm", fmt.Sprint("-cpu ", core)); run.Client.Cores != 1 || run.Server.Cores != 1 {
+	if run := measure(t, "latency", "shm", fmt.Sprintf("-cpu %d..%[1]d", core)); run.Client.Cores != 1 || run.Server.Cores != 1 {
 		t.Errorf("the client has %d cores and the server %d, want 1 each", run.Client.Cores, run.Server.Cores)
 	}
 }
@@ -172,6 +261,8 @@ func TestMistakesAreExplained(t *testing.T) {
 		"-size 1GiB":                    "256 MiB",
 		"-size 1MiB -conns 10k":         "-size times -conns",
 		"-links ib":                     "is not one of shm",
+		"-links other":                  "needs -other",
+		"-other /no/such/file":          "go build",
 		"-links udp":                    "none of -links",
 		"-vs udp":                       "runs none of the chosen tests",
 		"-tests bulk -pace 1k":          "-pace applies to none",

@@ -23,6 +23,8 @@ type test struct {
 	driver      driver
 	datagrams   bool
 	paced       bool          // it takes -pace
+	paces       []int         // the default, if not flat out
+	dials       bool          // each operation makes a connection
 	single      bool          // it does not take -conns
 	size        int           // the default
 	conns       []int         // the default, if not 1
@@ -35,11 +37,18 @@ type link struct {
 	datagrams   bool
 	rdma        bool // it needs an address on an RDMA device
 	optional    bool // it runs only when named
-	// A rival is no socket, so it brings its own drivers, by test, for one connection.
-	rival map[string]driver
+	// A rival is no socket, so it brings its own drivers, by test.
+	rival   map[string]driver
+	version func() string // of a rival that is another project's program
 }
 
-const defaultDuration = 200 * time.Millisecond
+const (
+	defaultDuration = 200 * time.Millisecond
+
+	autoLink      = "auto"
+	otherLink     = "other"
+	plainDialTest = "dial-plain"
+)
 
 var defaultTests = []string{"latency", "rate", "bulk"}
 
@@ -49,7 +58,9 @@ var tests = []test{
 	{name: "bulk", about: "large one-way Writes", size: 64 << 10, driver: driver{floodClient, streamServer(sink)}},
 	{name: "messages", about: "one-way messages in batches, with the receiver reading every byte", size: 64, driver: driver{messageClient, streamServer(messageSink)}},
 	{name: "http", about: "net/http GET requests, with a caller for each connection", size: 64, conns: []int{1, 32}, paced: true, driver: driver{httpClient, httpServer}},
-	{name: "dial", about: "dial, one round trip, close", size: 64, paced: true, driver: driver{dialClient, streamServer(echo)}},
+	{name: "dial", about: "dial, one round trip, close", size: 64, paced: true, dials: true, driver: driver{dialClient, streamServer(echo)}},
+	{name: plainDialTest, about: "the same, to a server that listens with package net", size: 64, paced: true, dials: true, driver: driver{dialClient, streamServer(echo)}},
+	{name: results.CPUTest, about: "CPU time of round trips at fixed rates", size: 64, paced: true, paces: []int{100, 1000, 2000, 5000, 7000, 10000, 15000, 20000, 30000, 50000}, duration: 500 * time.Millisecond, driver: driver{latencyClient, streamServer(echo)}},
 	{name: "idle", about: "CPU and memory of idle connections, each used once", size: 64, conns: []int{1000, 10000}, duration: 2 * time.Second, driver: driver{idleClient(0), streamServer(echo)}},
 	{name: "rest", about: "the same, after each has moved 10 MiB", size: 8 << 10, conns: []int{32}, duration: 10 * time.Second, driver: driver{idleClient(10 << 20), streamServer(echo)}},
 	{name: "crowd", about: "round trips on one connection among idle ones", size: 64, conns: []int{1, 10000}, driver: driver{crowdClient, streamServer(echo)}},
@@ -64,10 +75,12 @@ var links = []link{
 	{name: "shm", about: "Ringlane over shared memory"},
 	{name: "rdma", about: "Ringlane over RDMA", rdma: true},
 	{name: "tcp", about: "Ringlane's fallback to TCP"},
-	{name: "ucx", about: "UCX over shared memory, by ucx_perftest", optional: true, rival: ucxDrivers},
+	{name: autoLink, about: "Ringlane's \"tcp\" network with the default options, which chooses its own link", optional: true},
+	{name: otherLink, about: "the shm link of the build that -other names", optional: true, rival: otherDrivers},
+	{name: "ucx", about: "UCX over shared memory, by ucx_perftest", optional: true, rival: ucxDrivers, version: ucxVersion},
 	{name: "machine", about: "the limit: a bare cache-line ping-pong, and a copy between cores", optional: true, rival: machineDrivers},
-	{name: "perftest", about: "raw RDMA writes, by ib_write_lat and ib_write_bw", optional: true, rdma: true, rival: perftestDrivers},
-	{name: "rsockets", about: "librdmacm's stream sockets, by rstream", optional: true, rdma: true, rival: rsocketsDrivers},
+	{name: "perftest", about: "raw RDMA writes, by ib_write_lat and ib_write_bw", optional: true, rdma: true, rival: perftestDrivers, version: debianVersion("perftest")},
+	{name: "rsockets", about: "librdmacm's stream sockets, by rstream", optional: true, rdma: true, rival: rsocketsDrivers, version: debianVersion("librdmacm1")},
 	{name: "net-unix", about: "package net over a Unix socket"},
 	{name: "net-tcp", about: "package net over TCP"},
 	{name: "ud", about: "Ringlane datagrams over RDMA", datagrams: true, rdma: true},
@@ -120,7 +133,11 @@ func (s spec) driver() (driver, bool) {
 	}
 	if rival := s.link().rival; rival != nil {
 		d, ok := rival[s.Test]
-		return d, ok && (s.Conns == 1 || s.Test == "crowd") && s.Pace == 0 // a crowd has one that is busy
+		// Tools run one connection flat out. A crowd has only one that is busy.
+		return d, ok && (s.Link == otherLink || (s.Conns == 1 || s.Test == "crowd") && s.Pace == 0)
+	}
+	if s.Test == plainDialTest {
+		return s.test().driver, slices.Contains([]string{autoLink, "tcp", "net-tcp"}, s.Link)
 	}
 	return s.test().driver, s.test().datagrams == s.link().datagrams
 }

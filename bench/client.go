@@ -32,6 +32,10 @@ func runClient(ctx context.Context, cfg *config) error {
 	if err != nil {
 		return usageError{err}
 	}
+	load := hostLoad()
+	if load.Busy() && !cfg.quiet {
+		fmt.Fprintln(os.Stderr, load.Describe("host"))
+	}
 	var address string
 	if cfg.command == "client" {
 		address = withPort(cfg.operands[0])
@@ -57,6 +61,7 @@ func runClient(ctx context.Context, cfg *config) error {
 	c.run = results.Run{
 		Version: results.Version, Label: cfg.label, Started: time.Now().UTC().Truncate(time.Second),
 		Command: cfg.commandLine(), Client: thisMachine(), Server: hello.Machine,
+		ClientLoad: load, ServerLoad: hello.Load,
 	}
 	c.progress = newProgress(cfg.quiet, len(contests), cfg.rounds)
 	for i := 0; i < len(contests) && err == nil; i++ {
@@ -166,5 +171,23 @@ func (c *client) noteFirstUse(l link) {
 	if l.rival != nil && !c.works[l.name] && l.name != c.baseline {
 		c.run.Rivals = append(c.run.Rivals, l.name)
 	}
+	if version := c.versionOf(l); version != "" {
+		if c.run.Peers == nil {
+			c.run.Peers = map[string]string{}
+		}
+		c.run.Peers[l.name] = version
+	}
 	c.works[l.name] = true
+}
+
+// versionOf returns the version of a link that is another program, unless it has run before.
+func (c *client) versionOf(l link) string {
+	switch {
+	case c.works[l.name]:
+	case l.name == otherLink:
+		return buildVersion(c.other)
+	case l.version != nil:
+		return l.version()
+	}
+	return ""
 }

@@ -22,15 +22,17 @@ type config struct {
 	command  string // empty for a run on this host
 	operands []string
 
-	tests, links []string
-	sizes, conns []int
-	pace, rounds int
-	duration     time.Duration
-	drops        []float64
-	baseline     string
-	label        string
-	quiet        bool
-	outputs      outputs
+	tests, links        []string
+	allLinks            bool
+	sizes, conns, paces []int
+	rounds              int
+	other               string
+	duration            time.Duration
+	drops               []float64
+	baseline            string
+	label               string
+	quiet               bool
+	outputs             outputs
 
 	cpus, serverCPUs string
 	dataPort         int
@@ -46,7 +48,7 @@ var commands = map[string]struct {
 	minOperands, maxOperands int
 	flags                    string
 }{
-	"":        {0, 0, measureFlags + " server-cpu"},
+	"":        {0, 0, measureFlags + " server-cpu other"},
 	"client":  {1, 1, measureFlags},
 	"server":  {0, 1, "cpu data-port child"},
 	"report":  {1, 1, outputFlags},
@@ -56,19 +58,21 @@ var commands = map[string]struct {
 func (cfg *config) flags() *flag.FlagSet {
 	f := flag.NewFlagSet("bench", flag.ContinueOnError)
 	f.SetOutput(io.Discard)
-	f.Func("tests", "`names` of the tests to run (default "+strings.Join(defaultTests, ",")+")", into(&cfg.tests, names(testNames())))
-	f.Func("links", "`names` of the links to run on; each must work (default: the usual ones that work here)", into(&cfg.links, names(linkNames())))
-	f.Func("size", "message `sizes`: 64, 64k, 1MiB, a list, or a doubling range such as 64..1MiB", into(&cfg.sizes, list(units.ParseSize)))
-	f.Func("conns", "`numbers` of connections, or of subscribers: 1,64 or 1..1k", into(&cfg.conns, list(units.ParseCount)))
-	f.Func("pace", "a fixed `rate` per second, such as 10k, in place of running flat out", into(&cfg.pace, units.ParseCount))
-	f.Func("time", "`duration` of each sample, such as 500ms or 1m30s (default 200ms, or more for tests that wait)", into(&cfg.duration, units.ParseDuration))
-	f.Func("rounds", "`number` of samples of each link (default 5)", into(&cfg.rounds, units.ParseCount))
+	f.Func("tests", "`names` of the tests to run (default "+strings.Join(defaultTests, ",")+")", units.Into(&cfg.tests, func(s string) ([]string, error) { return units.ParseNames(s, testNames()...) }))
+	f.Func("links", "`names` of the links to run on; each must work. Or all, for every link that works here (default: the usual ones that do)", cfg.setLinks)
+	f.Func("size", "message `sizes`: 64, 64k, 1MiB, a list, or a doubling range such as 64..1MiB", units.Into(&cfg.sizes, list(units.ParseSize)))
+	f.Func("conns", "`numbers` of connections, or of subscribers: 1,64 or 1..1k", units.Into(&cfg.conns, list(units.ParseCount)))
+	f.Func("pace", "fixed `rates` per second, such as 10k or 1k..64k, in place of running flat out", units.Into(&cfg.paces, list(units.ParseCount)))
+	f.Func("time", "`duration` of each sample, such as 500ms or 1m30s (default 200ms, or more for tests that wait)", units.Into(&cfg.duration, units.ParseDuration))
+	f.Func("rounds", "`number` of samples of each link (default 5)", units.Into(&cfg.rounds, units.ParseCount))
 	f.Func("loss", "`percentage` of datagrams that each fanout subscriber drops, such as 5% (default: both 0% and 1%)", func(s string) error {
 		share, err := units.ParsePercent(s)
 		cfg.drops = []float64{share}
 		return err
 	})
-	f.StringVar(&cfg.baseline, "vs", "", "the `link` that ratios refer to (default net-tcp, or net-udp for datagrams)")
+	f.Func("vs", "the `link` that ratios refer to (default net-tcp, or net-udp for datagrams)",
+		units.Into(&cfg.baseline, func(s string) (string, error) { return units.ParseName(s, linkNames()...) }))
+	f.Func("other", "another build of bench, as a `file`; its shm link is measured as the link other", units.Into(&cfg.other, findProgram))
 	f.StringVar(&cfg.label, "label", "", "`text` to save with the run")
 	f.BoolVar(&cfg.quiet, "q", false, "show no progress")
 	f.StringVar(&cfg.cpus, "cpu", "", "pin this process to these `cores`, such as 2 or 0-3,8")
@@ -83,30 +87,17 @@ func (cfg *config) flags() *flag.FlagSet {
 	return f
 }
 
-func into[T any](p *T, parse func(string) (T, error)) func(string) error {
-	return func(s string) (err error) {
-		*p, err = parse(s)
-		return err
-	}
-}
-
 func list(parse func(string) (int, error)) func(string) ([]int, error) {
 	return func(s string) ([]int, error) { return units.ParseList(s, parse) }
 }
 
-func names(known []string) func(string) ([]string, error) {
-	return func(s string) ([]string, error) {
-		var chosen []string
-		for name := range strings.SplitSeq(strings.ToLower(s), ",") {
-			if name = strings.TrimSpace(name); !slices.Contains(known, name) {
-				return nil, fmt.Errorf("%q is not one of %s", name, strings.Join(known, ", "))
-			}
-			if !slices.Contains(chosen, name) {
-				chosen = append(chosen, name)
-			}
-		}
-		return chosen, nil
+// setLinks reads -links. "all" asks for every link that works here, so it names none.
+func (cfg *config) setLinks(s string) (err error) {
+	cfg.links, err = units.ParseNames(s, linkNames()...)
+	if cfg.allLinks = len(cfg.links) == len(links); cfg.allLinks {
+		cfg.links = nil
 	}
+	return err
 }
 
 // parseArgs accepts flags before and after the operands.

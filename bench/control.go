@@ -42,6 +42,7 @@ type request struct {
 type reply struct {
 	Error   string          `json:",omitzero"`
 	Machine results.Machine `json:",omitzero"`
+	Load    results.Load    `json:",omitzero"`
 	Address string          `json:",omitzero"`
 	Usage   consumption     `json:",omitzero"`
 }

@@ -10,8 +10,8 @@ import (
 	"path/filepath"
 	"runtime"
 	"runtime/debug"
-	"strconv"
 	"strings"
+	"sync"
 	"syscall"
 	"time"
 
@@ -19,7 +19,11 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/ringlane/ringlane/bench/internal/results"
+	"github.com/ringlane/ringlane/internal/cpu"
+	"github.com/ringlane/ringlane/internal/units"
 )
+
+var cpuLimit = sync.OnceValue(func() cpu.Quota { return cpu.ReadQuota(os.DirFS("/")) })
 
 func thisMachine() results.Machine {
 	var name unix.Utsname
@@ -27,7 +31,7 @@ func thisMachine() results.Machine {
 	return results.Machine{
 		CPU:   cmp.Or(cpuid.CPU.BrandName, runtime.GOARCH),
 		Cores: runtime.NumCPU(), GOMAXPROCS: runtime.GOMAXPROCS(0),
-		Kernel: unix.ByteSliceToString(name.Release[:]), Go: runtime.Version(),
+		Kernel: unix.ByteSliceToString(name.Release[:]), Go: runtime.Version(), Quota: cpuLimit().Cores,
 	}
 }
 
@@ -47,28 +51,38 @@ func consumed(withMemory bool) (consumption, error) {
 			c.Memory += kib << 10
 		}
 	}
-	var cpu unix.Timespec
-	err := unix.ClockGettime(unix.CLOCK_PROCESS_CPUTIME_ID, &cpu)
-	c.CPU = time.Duration(cpu.Nano())
-	return c, err
+	c.CPU = cpu.ProcessTime()
+	return c, nil
 }
 
-func parseCPUs(list string) (set unix.CPUSet, err error) {
-	for item := range strings.SplitSeq(list, ",") {
-		first, last, isRange := strings.Cut(strings.TrimSpace(item), "-")
-		if !isRange {
-			last = first
-		}
-		from, err1 := strconv.ParseUint(first, 10, 10)
-		to, err2 := strconv.ParseUint(last, 10, 10)
-		if err1 != nil || err2 != nil || from > to {
-			return set, fmt.Errorf("cannot read the cores %q: write them like 2 or 0-3,8, from 0 to 1023", list)
-		}
-		for cpu := from; cpu <= to; cpu++ {
-			set.Set(int(cpu))
+// hostLoad watches the cores that this process may use for a moment, while it does nothing itself.
+// The load average alone would not do: it lags by a minute, and counts cores that we cannot use.
+func hostLoad() results.Load {
+	const watch = 100 * time.Millisecond
+	start, before := time.Now(), idleTime()
+	time.Sleep(watch)
+	idle := float64(idleTime()-before) / float64(time.Since(start))
+	var info unix.Sysinfo_t
+	if unix.Sysinfo(&info) != nil || before == 0 {
+		return results.Load{}
+	}
+	return results.Load{Average: float64(info.Loads[0]) / (1 << unix.SI_LOAD_SHIFT), Cores: runtime.NumCPU(), Idle: min(idle, float64(runtime.NumCPU()))}
+}
+
+// idleTime returns how long the cores that this process may use have been idle, or 0 if unknown.
+func idleTime() (total time.Duration) {
+	const tick = 10 * time.Millisecond
+	var allowed unix.CPUSet
+	_ = unix.SchedGetaffinity(0, &allowed)
+	stat, _ := os.ReadFile("/proc/stat")
+	for line := range strings.Lines(string(stat)) {
+		var core, user, nice, system, idle, iowait int64
+		_, err := fmt.Sscanf(line, "cpu%d %d %d %d %d %d", &core, &user, &nice, &system, &idle, &iowait)
+		if err == nil && !strings.HasPrefix(line, "cpu ") && allowed.IsSet(int(core)) {
+			total += time.Duration(idle+iowait) * tick
 		}
 	}
-	return set, nil
+	return total
 }
 
 // pin confines the process to the cores. It starts the program again, since the Go runtime counts
@@ -77,9 +91,13 @@ func pin(list string) error {
 	if list == "" {
 		return nil
 	}
-	want, err := parseCPUs(list)
+	cores, err := units.ParseCores(list)
 	if err != nil {
 		return usageError{err}
+	}
+	var want unix.CPUSet
+	for _, core := range cores {
+		want.Set(core)
 	}
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()

@@ -11,6 +11,7 @@ import (
 	"net"
 	"net/http"
 	"strconv"
+	"sync"
 )
 
 func httpServer(v *service) error {
@@ -31,8 +32,16 @@ func httpServer(v *service) error {
 
 // httpClient has as many callers as connections, sharing one http.Transport.
 func httpClient(t *trial) error {
+	var mu sync.Mutex
+	var conns []stream
 	pool := &http.Transport{
-		DialContext:         func(context.Context, string, string) (net.Conn, error) { return t.dial() },
+		DialContext: func(context.Context, string, string) (net.Conn, error) {
+			c, err := t.dial()
+			mu.Lock()
+			defer mu.Unlock()
+			conns = append(conns, c)
+			return c, err
+		},
 		MaxConnsPerHost:     t.Conns,
 		MaxIdleConnsPerHost: t.Conns,
 	}
@@ -58,7 +67,10 @@ func httpClient(t *trial) error {
 	if err := t.warmUp(t.Conns, func(w *worker) error { return w.repeat(func() error { return checked(w) }) }); err != nil {
 		return err
 	}
-	return t.measure(t.Conns, func(w *worker) error {
+	err = t.measure(t.Conns, func(w *worker) error {
 		return t.timeEach(w, func() error { return get(in[w.index]) })
 	})
+	mu.Lock()
+	defer mu.Unlock()
+	return errors.Join(err, t.checkLinks(conns...))
 }

@@ -30,9 +30,7 @@ type usageError struct{ error }
 func (e usageError) Unwrap() error { return e.error }
 
 func main() {
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-	context.AfterFunc(ctx, stop) // a second interrupt ends the process at once
-	switch err := run(ctx, os.Args[1:]); {
+	switch err := run(os.Args[1:]); {
 	case errors.Is(err, flag.ErrHelp):
 		printHelp(os.Stdout)
 	case errors.As(err, &usageError{}):
@@ -44,7 +42,7 @@ func main() {
 	}
 }
 
-func run(ctx context.Context, args []string) error {
+func run(args []string) error {
 	cfg, err := parseArgs(args)
 	if err != nil {
 		return usageError{err}
@@ -54,7 +52,7 @@ func run(ctx context.Context, args []string) error {
 	}
 	switch cfg.command {
 	case "server":
-		return runServer(ctx, cfg)
+		return runServer(untilSignal(), cfg)
 	case "report":
 		saved, err := load(cfg.operands[0])
 		if err != nil {
@@ -69,7 +67,14 @@ func run(ctx context.Context, args []string) error {
 		}
 		return results.Compare(os.Stdout, before, after)
 	}
-	return runClient(ctx, cfg)
+	return runClient(untilSignal(), cfg)
+}
+
+// untilSignal returns a context that the first interrupt ends. A second ends the process at once.
+func untilSignal() context.Context {
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	context.AfterFunc(ctx, stop)
+	return ctx
 }
 
 func load(path string) (*results.Run, error) {

@@ -7,10 +7,13 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/ringlane/ringlane/bench/internal/results"
 )
 
 const (
 	// Below this interval no sleep is short enough, so a lone connection spins between operations.
+	// The test of CPU time does not, since the spinning would hide what it measures.
 	spinBelow = 50 * time.Microsecond
 	// Go's timers can be a millisecond late, which would turn shorter intervals into bursts.
 	timerfdBelow = 5 * time.Millisecond
@@ -42,7 +45,7 @@ func (t *trial) pace(w *worker, op func() error) error {
 	gap := float64(time.Second) / float64(t.Pace)
 	s := schedule{offset: gap * float64(w.index), interval: gap * float64(t.Conns)}
 	sleep := func(d time.Duration) { t.sleep(d) }
-	if interval := time.Duration(s.interval); interval < spinBelow && t.Conns == 1 {
+	if interval := time.Duration(s.interval); interval < spinBelow && t.Conns == 1 && t.Test != results.CPUTest {
 		sleep = func(time.Duration) {}
 	} else if interval < timerfdBelow {
 		timer, err := newFineTimer()

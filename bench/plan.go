@@ -39,8 +39,7 @@ func (cfg *config) plan() ([]contest, error) {
 		}
 		for _, l := range links {
 			s := spec{Case: c, Link: l.name}
-			wanted := slices.Contains(cfg.links, l.name) || cfg.links == nil && !l.optional || l.name == cfg.baseline
-			if _, ok := s.driver(); !ok || !wanted {
+			if _, ok := s.driver(); !ok || !cfg.wants(l, t) {
 				continue
 			}
 			if err := s.check(); err != nil {
@@ -62,6 +61,19 @@ func (cfg *config) plan() ([]contest, error) {
 	return contests, cfg.checkUse(all)
 }
 
+// wants reports whether the command line asks for the test on the link.
+func (cfg *config) wants(l link, t test) bool {
+	switch {
+	case slices.Contains(cfg.links, l.name), l.name == cfg.baseline:
+		return true
+	case l.name == otherLink:
+		return cfg.other != ""
+	case cfg.allLinks:
+		return cfg.command != "client" || !l.oneHost()
+	}
+	return cfg.links == nil && (!l.optional || l.name == autoLink && t.dials)
+}
+
 func (cfg *config) checkUse(all []spec) error {
 	some := func(f func(spec) bool) bool { return slices.ContainsFunc(all, f) }
 	for _, name := range append(slices.Clone(cfg.links), cfg.baseline) {
@@ -71,8 +83,12 @@ func (cfg *config) checkUse(all []spec) error {
 	}
 	switch {
 	case cfg.command == "client" && some(func(s spec) bool { return s.link().oneHost() }):
-		return errors.New("the links ucx and machine run only on one host: leave out client")
-	case cfg.pace > 0 && !some(func(s spec) bool { return s.Pace > 0 }):
+		return errors.New("the links ucx, machine and other run only on one host: leave out client")
+	case cfg.other == "" && some(func(s spec) bool { return s.Link == otherLink }):
+		return errors.New("the link other needs -other FILE, which names another build of bench")
+	case cfg.other != "" && !some(func(s spec) bool { return s.Link == otherLink }):
+		return errors.New("-other applies to none of the chosen tests")
+	case cfg.paces != nil && !some(func(s spec) bool { return s.Pace > 0 }):
 		return errors.New("-pace applies to none of the chosen tests")
 	case cfg.conns != nil && !some(func(s spec) bool { return !s.test().single }):
 		return errors.New("-conns applies to none of the chosen tests")
@@ -86,7 +102,7 @@ func (cfg *config) cases() []results.Case {
 	names := cfg.tests
 	switch {
 	case names != nil:
-	case cfg.pace > 0:
+	case cfg.paces != nil:
 		names = []string{"latency"}
 	case cfg.sizes != nil:
 		names = []string{"latency", "bulk"} // at one size, rate and bulk are the same work
@@ -97,8 +113,9 @@ func (cfg *config) cases() []results.Case {
 	for _, name := range names {
 		c := results.Case{Test: name}
 		t := spec{Case: c}.test()
+		paces := []int{0}
 		if t.paced {
-			c.Pace = cfg.pace
+			paces = firstOf(cfg.paces, t.paces, paces)
 		}
 		conns := firstOf(cfg.conns, t.conns, []int{1})
 		if t.single {
@@ -111,8 +128,13 @@ func (cfg *config) cases() []results.Case {
 		for _, c.Drop = range drops {
 			for _, c.Conns = range conns {
 				for _, c.Size = range firstOf(cfg.sizes, []int{t.size}) {
-					if len(cases) <= results.MaxResults && !slices.Contains(cases, c) {
-						cases = append(cases, c)
+					for _, c.Pace = range paces {
+						if len(cases) > results.MaxResults {
+							return cases // which plan refuses
+						}
+						if !slices.Contains(cases, c) {
+							cases = append(cases, c)
+						}
 					}
 				}
 			}

@@ -98,18 +98,24 @@ func pingPong(w *worker, c net.Conn, out, in []byte) error {
 
 func dialClient(t *trial) error {
 	out, in := payload(t.Size), t.replies()
+	last := make([]stream, t.Conns)
 	visit := func(w *worker, use func(c net.Conn, out, in []byte) error) error {
 		c, err := t.dial()
 		if err != nil {
 			return err
 		}
+		last[w.index] = c
 		defer context.AfterFunc(t.ctx, func() { c.Close() })()
 		return errors.Join(use(c, out, in[w.index]), c.Close())
 	}
-	if err := t.warmUp(t.Conns, func(w *worker) error { return visit(w, checkedExchange) }); err != nil {
+	err := t.warmUp(t.Conns, func(w *worker) error {
+		return w.repeat(func() error { return visit(w, checkedExchange) })
+	})
+	if err != nil {
 		return err
 	}
-	return t.measure(t.Conns, func(w *worker) error {
+	err = t.measure(t.Conns, func(w *worker) error {
 		return t.timeEach(w, func() error { return visit(w, exchange) })
 	})
+	return errors.Join(err, t.checkLinks(last...))
 }

@@ -93,7 +93,11 @@ func (s *session) serve(turn chan struct{}) error {
 		return refuse("busy with another client; try again when it has finished")
 	}
 	defer func() { _ = s.end() }()
-	for rep := (reply{Machine: thisMachine()}); ; {
+	rep := reply{Machine: thisMachine()}
+	if !hostOf(s.LocalAddr()).IsLoopback() { // a client on this host measures it itself
+		rep.Load = hostLoad()
+	}
+	for {
 		limit := patience
 		if s.current != nil {
 			limit = 2*maxDuration + patience

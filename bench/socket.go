@@ -8,6 +8,8 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"slices"
+	"strings"
 	"sync"
 	"syscall"
 
@@ -21,17 +23,24 @@ type stream interface {
 }
 
 func (v *service) listen() (net.Listener, error) {
-	switch v.Link {
-	case "net-tcp":
+	switch {
+	case v.Link == "net-tcp", v.Test == plainDialTest:
 		return net.Listen("tcp", v.address.String())
-	case "net-unix":
+	case v.Link == "net-unix":
 		return net.Listen("unix", "@ringlane-bench-"+rand.Text())
 	}
 	lc := transport.ListenConfig{Options: v.options()}
-	return lc.Listen(v.ctx, v.Link, v.address.String())
+	return lc.Listen(v.ctx, v.network(), v.address.String())
 }
 
-// options are the defaults, but that the "tcp" network must not find a faster link.
+func (s spec) network() string {
+	if s.Link == autoLink {
+		return "tcp"
+	}
+	return s.Link
+}
+
+// options are the defaults, except that the tcp link must not find a faster one.
 func (s spec) options() transport.Options {
 	if s.Link == "tcp" {
 		return transport.Options{Links: []transport.Link{transport.LinkTCP}}
@@ -49,14 +58,10 @@ func (t *trial) dial() (stream, error) {
 		c, err = new(net.Dialer).DialContext(t.ctx, "unix", t.address)
 	default:
 		d := transport.Dialer{Options: t.options()}
-		c, err = d.DialContext(t.ctx, t.Link, t.address)
+		c, err = d.DialContext(t.ctx, t.network(), t.address)
 	}
 	if err != nil {
 		return nil, unavailable{withCure(err)}
-	}
-	if err := t.checkLink(c); err != nil {
-		c.Close()
-		return nil, err
 	}
 	return c.(stream), nil
 }
@@ -68,10 +73,20 @@ func withCure(err error) error {
 	return err
 }
 
-// checkLink keeps a figure from being filed under a link that did not carry it.
-func (s spec) checkLink(c net.Conn) error {
-	if ours, ok := c.(*transport.Conn); ok && ours.Link().String() != s.Link {
-		return fmt.Errorf("the connection is on %v, not on %s", ours.Link(), s.Link)
+// checkLinks keeps a figure from being filed under a link that did not carry it. A connection can
+// change its link, so this comes after the timed part. For the auto link it records the choice.
+func (t *trial) checkLinks(conns ...stream) error {
+	var used []string
+	for _, c := range conns {
+		if ours, ok := c.(*transport.Conn); ok && !slices.Contains(used, ours.Link().String()) {
+			used = append(used, ours.Link().String())
+		}
+	}
+	slices.Sort(used)
+	if via := strings.Join(used, "+"); t.Link == autoLink {
+		t.sample.Via = via
+	} else if via != "" && via != t.Link {
+		return fmt.Errorf("the connections ended on %s, not on %s", via, t.Link)
 	}
 	return nil
 }
@@ -93,7 +108,10 @@ func (t *trial) withConns(f func([]stream) error) error {
 		conns = append(conns, c)
 	}
 	defer context.AfterFunc(t.ctx, closeAll)()
-	return f(conns)
+	if err := f(conns); err != nil {
+		return err
+	}
+	return t.checkLinks(conns...)
 }
 
 // streamServer runs handle on each connection. The first failure ends the trial.

@@ -8,6 +8,7 @@ import (
 	"net"
 	"net/netip"
 	"os/exec"
+	"strings"
 	"syscall"
 )
 
@@ -16,6 +17,18 @@ func needProgram(program, debianPackage string) error {
 		return fmt.Errorf("%s is missing: apt-get install %s", program, debianPackage)
 	}
 	return nil
+}
+
+// debianVersion returns a function that asks the package manager for a version, since neither
+// perftest's nor rsockets' programs print that of their release.
+func debianVersion(name string) func() string {
+	return func() string {
+		version, err := exec.Command("dpkg-query", "-W", "-f", "${Version}", name).Output()
+		if err != nil {
+			return name + " of an unknown version"
+		}
+		return name + " " + strings.TrimSpace(string(version))
+	}
 }
 
 // toolCommand runs another project's benchmark, which may spin for ever if it is left behind.

@@ -25,6 +25,7 @@ type trial struct {
 	cancel   context.CancelCauseFunc
 	server   *control
 	address  string
+	config   *config
 	duration time.Duration
 	sample   results.Sample
 }
@@ -48,7 +49,7 @@ func (c *client) trial(ctx context.Context, s spec, duration time.Duration) (res
 	limit := 2*duration + patience
 	ctx, stop := context.WithTimeoutCause(ctx, limit, fmt.Errorf("no end after %v", limit))
 	defer stop()
-	t := &trial{spec: s, server: c.server, address: begun.Address, duration: duration}
+	t := &trial{spec: s, config: c.config, server: c.server, address: begun.Address, duration: duration}
 	t.ctx, t.cancel = context.WithCancelCause(ctx)
 	d, _ := s.driver()
 	err = d.client(t)
@@ -150,12 +151,13 @@ func (t *trial) account(f func() (time.Duration, error)) error {
 	if err != nil {
 		return err
 	}
+	throttledBefore := cpuLimit().Throttled()
 	elapsed, err := f()
 	if err != nil {
 		return err
 	}
 	client1, server1, err := t.usage(opUsage)
-	t.sample.Seconds = elapsed.Seconds()
+	t.sample.Seconds, t.sample.Throttled = elapsed.Seconds(), (cpuLimit().Throttled() - throttledBefore).Seconds()
 	t.sample.ClientCPU, t.sample.ServerCPU = (client1.CPU - client0.CPU).Seconds(), (server1.CPU - server0.CPU).Seconds()
 	return err
 }

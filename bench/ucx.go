@@ -10,17 +10,30 @@ import (
 	"fmt"
 	"io"
 	"os/exec"
+	"path/filepath"
+	"regexp"
 	"strconv"
 	"strings"
+	"sync"
 	"time"
+
+	"github.com/ringlane/ringlane/bench/internal/results"
 )
 
-// The ucx link runs UCX's own benchmark, whose two ends inherit the pinning of ours.
+// The ucx link runs UCX's own benchmark, whose two ends inherit the pinning of ours. Which of UCX's
+// interfaces is fastest depends on the work and the machine, so a sample is the best of several.
 var ucxDrivers = map[string]driver{
-	"latency":  {ucxClient("tag_lat"), ucxServer},
-	"rate":     {ucxClient("tag_bw"), ucxServer},
-	"messages": {ucxClient("tag_bw"), ucxServer},
-	"bulk":     {ucxClient("stream_bw"), ucxServer},
+	"latency":  ucxDriver("tag_lat", "ucp_am_lat"),
+	"rate":     ucxDriver("tag_bw", "ucp_am_bw"),
+	"messages": ucxDriver("tag_bw", "ucp_am_bw"),
+	"bulk":     ucxDriver("tag_bw", "ucp_am_bw", "stream_bw"),
+}
+
+// ucxVersion asks the ucx_info that was installed with ucx_perftest.
+func ucxVersion() string {
+	perftest, _ := exec.LookPath("ucx_perftest")
+	out, _ := exec.Command(filepath.Join(filepath.Dir(perftest), "ucx_info"), "-v").Output()
+	return "UCX " + cmp.Or(regexp.MustCompile(`\d+\.\d+\.\d+`).FindString(string(out)), "of an unknown version")
 }
 
 func ucxCommand(ctx context.Context, args ...string) *exec.Cmd {
@@ -29,53 +42,89 @@ func ucxCommand(ctx context.Context, args ...string) *exec.Cmd {
 	return cmd
 }
 
-func ucxServer(v *service) error {
-	address, err := v.freeAddress()
-	if err := cmp.Or(err, needProgram("ucx_perftest", "ucx-utils")); err != nil {
-		return err
-	}
-	port := strconv.Itoa(int(address.Port()))
-	cmd := ucxCommand(v.ctx, "-p", port)
-	out, err := cmd.StdoutPipe()
-	if err := errors.Join(err, cmd.Start()); err != nil {
-		return err
-	}
-	line, _ := bufio.NewReader(out).ReadString('\n')
-	if strings.HasPrefix(line, "Waiting for connection") {
-		v.ready <- port
-	} else {
-		v.cancel(fmt.Errorf("ucx_perftest did not listen: %q", line))
-	}
-	_, _ = io.Copy(io.Discard, out)
-	return cmd.Wait()
-}
-
-func ucxClient(test string) func(*trial) error {
-	return func(t *trial) error {
-		// ucx_perftest runs for a count, not a time, so the count comes from a rough cost.
-		legs, cost := 1, 100*time.Nanosecond+time.Duration(t.Size/8)
-		if test == "tag_lat" {
-			legs, cost = 2, 6*cost
+func ucxDriver(tests ...string) driver {
+	client := func(t *trial) error {
+		ports := strings.Fields(t.address)
+		if len(ports) != len(tests) {
+			return fmt.Errorf("the server gave the ports %q", t.address)
 		}
-		n := max(int(t.duration/cost), 10)
-		out, err := ucxCommand(t.ctx, "127.0.0.1", "-p", t.address, "-t", test, "-s", strconv.Itoa(t.Size),
-			"-n", strconv.Itoa(n), "-w", strconv.Itoa(n/8+1), "-f", "-v").CombinedOutput()
-		if err != nil {
-			return fmt.Errorf("ucx_perftest: %w: %s", err, out)
-		}
-		median, rate, err := parseUCX(string(out))
-		if err != nil {
-			return err
-		}
-		// Its latency test counts each direction as a message.
-		t.sample.Ops, t.sample.Seconds = float64(n), float64(n*legs)/rate
-		if legs == 2 {
-			t.sample.P50 = 2 * median
-		} else {
-			t.sample.Bytes = float64(n) * float64(t.Size)
+		for i, test := range tests {
+			s, err := runUCX(t, test, ports[i])
+			if err != nil {
+				return err
+			}
+			if i == 0 || s.Ops/s.Seconds > t.sample.Ops/t.sample.Seconds {
+				t.sample = s
+			}
 		}
 		return nil
 	}
+	// A server runs one test and exits, so each test gets its own. They sleep until their turn.
+	server := func(v *service) error {
+		var ports []string
+		var servers sync.WaitGroup
+		defer servers.Wait()
+		for range tests {
+			port, wait, err := startUCXServer(v)
+			if err != nil {
+				v.cancel(err)
+				return err
+			}
+			ports = append(ports, port)
+			servers.Go(func() {
+				if err := wait(); err != nil {
+					v.cancel(err)
+				}
+			})
+		}
+		v.ready <- strings.Join(ports, " ")
+		return nil
+	}
+	return driver{client, server}
+}
+
+// startUCXServer returns once ucx_perftest is listening.
+func startUCXServer(v *service) (port string, wait func() error, err error) {
+	address, err := v.freeAddress()
+	if err := cmp.Or(err, needProgram("ucx_perftest", "ucx-utils")); err != nil {
+		return "", nil, err
+	}
+	port = strconv.Itoa(int(address.Port()))
+	cmd := ucxCommand(v.ctx, "-p", port)
+	out, err := cmd.StdoutPipe()
+	if err := errors.Join(err, cmd.Start()); err != nil {
+		return "", nil, err
+	}
+	if line, _ := bufio.NewReader(out).ReadString('\n'); !strings.HasPrefix(line, "Waiting for connection") {
+		return "", nil, errors.Join(fmt.Errorf("ucx_perftest did not listen: %q", line), cmd.Process.Kill(), cmd.Wait())
+	}
+	return port, func() error {
+		_, _ = io.Copy(io.Discard, out)
+		return cmd.Wait()
+	}, nil
+}
+
+func runUCX(t *trial, test, port string) (results.Sample, error) {
+	// ucx_perftest runs for a count, not a time, so the count comes from a rough cost.
+	legs, cost := 1, 100*time.Nanosecond+time.Duration(t.Size/8)
+	if t.Test == "latency" {
+		legs, cost = 2, 6*cost
+	}
+	n := max(int(t.duration/cost), 10)
+	out, err := ucxCommand(t.ctx, "127.0.0.1", "-p", port, "-t", test, "-s", strconv.Itoa(t.Size),
+		"-n", strconv.Itoa(n), "-w", strconv.Itoa(n/8+1), "-f", "-v").CombinedOutput()
+	if err != nil {
+		return results.Sample{}, fmt.Errorf("ucx_perftest: %w: %s", err, out)
+	}
+	median, rate, err := parseUCX(string(out))
+	// Its latency test counts each direction as a message.
+	s := results.Sample{Ops: float64(n), Seconds: float64(n*legs) / rate, Via: test}
+	if legs == 2 {
+		s.P50 = 2 * median
+	} else {
+		s.Bytes = float64(n) * float64(t.Size)
+	}
+	return s, err
 }
 
 // parseUCX reads the median latency in nanoseconds and the overall message rate from the last line.

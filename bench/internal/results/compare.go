@@ -12,9 +12,10 @@ import (
 func Compare(w io.Writer, before, after *Run) error {
 	t := table{{"test", "link", "figure", "before", "after", "change", "verdict"}}
 	var notes []string
+	first, second := before.index(), after.index()
 	for i := range before.Results {
 		old := &before.Results[i]
-		now := after.find(old.Case, old.Link)
+		now := second.find(old.Case, old.Link)
 		if now == nil {
 			notes = append(notes, fmt.Sprintf("Only in the first run: %v on %s", old.Case, old.Link))
 			continue
@@ -32,14 +33,14 @@ func Compare(w io.Writer, before, after *Run) error {
 			}
 		}
 		if old.Baseline == now.Baseline && old.Link != old.Baseline {
-			add(&metric{heading: "vs " + old.Baseline, format: times, moreIsBetter: true}, before.gains(old, old.Baseline), after.gains(now, now.Baseline))
+			add(&metric{heading: "vs " + old.Baseline, format: times, moreIsBetter: true}, first.gains(old, old.Baseline), second.gains(now, now.Baseline))
 		}
 	}
 	if len(t) == 1 {
 		return errors.New("the runs have no test in common: run both with the same -tests, -links, -size, -conns and -pace")
 	}
 	for _, r := range after.Results {
-		if before.find(r.Case, r.Link) == nil {
+		if first.find(r.Case, r.Link) == nil {
 			notes = append(notes, fmt.Sprintf("Only in the second run: %v on %s", r.Case, r.Link))
 		}
 	}

@@ -18,6 +18,7 @@ const (
 	maxFileSize = 64 << 20
 	// MaxResults is the most rows that a run may have.
 	MaxResults = 10000
+	maxLinks   = 64
 )
 
 // WriteJSON writes the whole run, with every sample.
@@ -30,20 +31,21 @@ func (run *Run) WriteJSON(w io.Writer) error {
 // WriteCSV writes one row of medians for each result.
 func (run *Run) WriteCSV(w io.Writer) error {
 	rows := [][]string{{"version", "label", "test", "link", "size", "conns", "pace", "drop", "rounds", "baseline", "gain"}}
-	for _, m := range metrics {
+	for _, m := range csvMetrics {
 		rows[0] = append(rows[0], m.key)
 	}
 	number := func(v float64) string {
 		rounded, _ := strconv.ParseFloat(strconv.FormatFloat(v, 'g', 6, 64), 64)
 		return strconv.FormatFloat(rounded, 'f', -1, 64)
 	}
+	x := run.index()
 	for i := range run.Results {
 		r := &run.Results[i]
 		row := []string{
 			strconv.Itoa(Version), inert(run.Label), inert(r.Test), inert(r.Link), strconv.Itoa(r.Size), strconv.Itoa(r.Conns),
-			strconv.Itoa(r.Pace), number(r.Drop), strconv.Itoa(len(r.Samples)), inert(r.Baseline), cell(run.gains(r, r.Baseline), number),
+			strconv.Itoa(r.Pace), number(r.Drop), strconv.Itoa(len(r.Samples)), inert(r.Baseline), cell(x.gains(r, r.Baseline), number),
 		}
-		for _, m := range metrics {
+		for _, m := range csvMetrics {
 			row = append(row, cell(r.values(m), number))
 		}
 		rows = append(rows, row)
@@ -114,14 +116,18 @@ func (run *Run) validate() error {
 	if len(run.Rivals) > 16 || slices.ContainsFunc(run.Rivals, func(name string) bool { return len(name) > 100 }) {
 		return errors.New("it has over 16 rivals, or one with a name of over 100 bytes")
 	}
+	if n := len(run.links()); n > maxLinks {
+		return fmt.Errorf("it has %d links; want at most %d", n, maxLinks)
+	}
+	x := run.index()
 	for i := range run.Results {
 		r := &run.Results[i]
 		switch {
 		case r.Test == "" || r.Link == "" || r.Size < 1 || r.Conns < 1 || r.Pace < 0 || r.Drop < 0 || len(r.Samples) == 0:
 			return fmt.Errorf("result %d lacks a test, link, size, conns or samples", i+1)
-		case max(len(r.Test), len(r.Link), len(r.Baseline)) > 100:
+		case max(len(r.Test), len(r.Link), len(r.Baseline)) > 100 || slices.ContainsFunc(r.Samples, func(s Sample) bool { return len(s.Via) > 100 }):
 			return fmt.Errorf("result %d has a name of over 100 bytes", i+1)
-		case run.find(r.Case, r.Link) != r:
+		case x.find(r.Case, r.Link) != r:
 			return fmt.Errorf("result %d repeats %q on %q", i+1, r.Case, r.Link)
 		case slices.ContainsFunc(r.Samples, Sample.impossible):
 			return fmt.Errorf("result %d has a sample with no seconds, or a figure that is negative or out of range", i+1)
@@ -131,6 +137,6 @@ func (run *Run) validate() error {
 }
 
 func (s Sample) impossible() bool {
-	figures := []float64{s.Seconds, s.Ops, s.Bytes, s.Lost, s.ClientCPU, s.ServerCPU, s.P50, s.P99, s.P999, s.Max, s.Slowest, s.Memory}
+	figures := []float64{s.Seconds, s.Ops, s.Bytes, s.Lost, s.ClientCPU, s.ServerCPU, s.P50, s.P99, s.P999, s.Max, s.Slowest, s.Memory, s.Throttled}
 	return s.Seconds == 0 || slices.ContainsFunc(figures, func(v float64) bool { return v != 0 && (v < 1e-12 || v > 1e20) })
 }

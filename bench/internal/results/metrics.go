@@ -1,8 +1,12 @@
 package results
 
-import "github.com/ringlane/ringlane/internal/units"
+import (
+	"slices"
 
-// metric is a figure derived from a sample, and a column of every format.
+	"github.com/ringlane/ringlane/internal/units"
+)
+
+// metric is a figure derived from a sample, and a column of the table.
 type metric struct {
 	heading, key string // for people and for programs
 	of           func(Case, Sample) float64
@@ -49,7 +53,10 @@ var (
 	}, units.Percent, false}
 	memory = metric{"memory/conn", "memory_bytes_per_conn",
 		func(c Case, s Sample) float64 { return per(s.Memory, float64(c.Conns)) }, units.Memory, false}
+	throttled = metric{"throttled", "",
+		func(_ Case, s Sample) float64 { return per(s.Throttled, s.Seconds) }, units.Percent, false}
 
-	// New metrics go last, since CSV columns keep their places.
-	metrics = []*metric{&rate, &throughput, &p50, &p99, &p999, &cpuPerOp, &loss, &slowest, &idleCPU, &memory}
+	// CSV columns keep their places.
+	csvMetrics = []*metric{&rate, &throughput, &p50, &p99, &p999, &cpuPerOp, &loss, &slowest, &idleCPU, &memory}
+	metrics    = append(slices.Clone(csvMetrics), &throttled)
 )

@@ -51,24 +51,18 @@ type column struct {
 	metric *metric
 }
 
-// charts plots each test against size if it was swept, or else against connections. A latency
-// with no sweep is plotted by percentile.
+// charts plots each test against the size, the connections or the pace, whichever of them was swept
+// first. A latency with no sweep is plotted by percentile.
 func (run *Run) charts() []chart {
-	var cases []Case
-	for _, r := range run.Results {
-		if !slices.Contains(cases, r.Case) {
-			cases = append(cases, r.Case)
-		}
-	}
+	rows, links := run.index(), run.links()
 	var charts []chart
 	add := func(title string, columns []column) {
-		if c, ok := run.chart(title, columns); ok {
+		if c, ok := rows.chart(title, links, columns); ok {
 			charts = append(charts, c)
 		}
 	}
-	for len(cases) > 0 {
-		group, title, label := sweep(cases)
-		cases = slices.DeleteFunc(cases, func(c Case) bool { return slices.Contains(group, c) })
+	for _, s := range sweeps(distinct(run, func(r *Result) Case { return r.Case })) {
+		group, title := s.cases, s.title
 		swept := []*metric{&p50, &p99, &throughput, &rate, &memory, &idleCPU}
 		if c := group[0]; len(group) == 1 {
 			add(title+": round trip", []column{{"p50", c, &p50}, {"p99", c, &p99}, {"p99.9", c, &p999}})
@@ -77,10 +71,13 @@ func (run *Run) charts() []chart {
 				swept[0] = &throughput
 			}
 		}
+		if group[0].Pace != group[len(group)-1].Pace {
+			swept = []*metric{&cpuPerOp, &p50, &p99}
+		}
 		for _, m := range swept {
 			var columns []column
 			for _, c := range group {
-				columns = append(columns, column{label(c), c, m})
+				columns = append(columns, column{s.label(c), c, m})
 			}
 			add(title+": "+m.heading, columns)
 		}
@@ -88,40 +85,63 @@ func (run *Run) charts() []chart {
 	return charts
 }
 
-// sweep returns the cases that differ from the first only in size, or failing that in connections.
-func sweep(cases []Case) (group []Case, title string, label func(Case) string) {
-	first := cases[0]
-	group = slices.DeleteFunc(slices.Clone(cases), func(c Case) bool { c.Size = first.Size; return c != first })
-	if len(group) > 1 {
-		slices.SortFunc(group, func(a, b Case) int { return a.Size - b.Size })
-		return group, first.title(""), func(c Case) string { return units.Size(c.Size) }
-	}
-	group = slices.DeleteFunc(slices.Clone(cases), func(c Case) bool { c.Conns = first.Conns; return c != first })
-	if len(group) == 1 {
-		return group, first.String(), func(Case) string { return "" }
-	}
-	slices.SortFunc(group, func(a, b Case) int { return a.Conns - b.Conns })
-	first.Conns = 1
-	return group, first.String(), func(c Case) string { return fmt.Sprintf("×%d", c.Conns) }
+// A sweep is a set of cases that differ in one setting, in its order, or else a single case.
+type sweep struct {
+	cases []Case
+	title string
+	label func(Case) string
 }
 
-func (run *Run) links() (links []string) {
-	for _, r := range run.Results {
-		if !slices.Contains(links, r.Link) {
-			links = append(links, r.Link)
+// axes are the settings that can be swept.
+var axes = []struct {
+	setting func(*Case) *int
+	label   func(Case) string
+}{
+	{func(c *Case) *int { return &c.Size }, func(c Case) string { return units.Size(c.Size) }},
+	{func(c *Case) *int { return &c.Conns }, func(c Case) string { return fmt.Sprintf("×%d", c.Conns) }},
+	{func(c *Case) *int { return &c.Pace }, func(c Case) string { return fmt.Sprintf("%d/s", c.Pace) }},
+}
+
+// sweeps puts each case in one sweep, and keeps the order of the run.
+func sweeps(cases []Case) (all []*sweep) {
+	sweepOf := map[Case]*sweep{}
+	for _, axis := range axes {
+		groups := map[Case][]Case{}
+		for _, c := range cases {
+			if common := c; sweepOf[c] == nil {
+				*axis.setting(&common) = 0
+				groups[common] = append(groups[common], c)
+			}
+		}
+		for common, group := range groups {
+			if len(group) == 1 {
+				continue
+			}
+			slices.SortFunc(group, func(a, b Case) int { return *axis.setting(&a) - *axis.setting(&b) })
+			s := &sweep{group, common.String(), axis.label}
+			for _, c := range group {
+				sweepOf[c] = s
+			}
 		}
 	}
-	return links
+	for _, c := range cases {
+		if s := sweepOf[c]; s == nil {
+			all = append(all, &sweep{[]Case{c}, c.String(), func(Case) string { return "" }})
+		} else if s.cases[0] == c {
+			all = append(all, s)
+		}
+	}
+	return all
 }
 
-func (run *Run) chart(title string, columns []column) (chart, bool) {
+func (rows index) chart(title string, links []string, columns []column) (chart, bool) {
 	c := chart{Title: Printable(title), Width: chartWidth, Height: chartHeight}
 	x := func(i float64) float64 { return plotLeft + (plotRight-plotLeft)*(i+0.5)/float64(len(columns)) }
 	low, high := math.Inf(1), 0.0
-	for n, link := range run.links() {
+	for n, link := range links {
 		s := series{Link: Printable(link), Colour: palette[n%len(palette)], Dashed: strings.HasPrefix(link, "net-")}
 		for i, col := range columns {
-			r := run.find(col.of, link)
+			r := rows.find(col.of, link)
 			if r == nil {
 				continue
 			}

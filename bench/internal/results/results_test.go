@@ -9,6 +9,7 @@ import (
 	"io"
 	"reflect"
 	"regexp"
+	"strconv"
 	"strings"
 	"testing"
 	"unicode/utf16"
@@ -52,7 +53,7 @@ func TestVersion1(t *testing.T) {
 	}
 	table := regexp.MustCompile(` +`).ReplaceAllString(written(t, run.WriteTable), " ")
 	for _, row := range []string{
-		"latency 64 B ×2 shm 2.00 M/s 400 ns 900 ns 5.00 µs 1.00 µs 90.0% 50.0×\n",
+		"latency 64 B ×2 shm 2.00 M/s 400 ns 900 ns 5.00 µs 1.00 µs 90.0% ±75% 50.0×\n",
 		"fanout 1 KiB ×3 dropping 1% udp 495 /s 507 kB/s 1.00%\n", "idle 64 B ×1000 shm 0.200% 40.0 KiB\n", "Left out rdma",
 	} {
 		if !strings.Contains(table, row) {
@@ -87,6 +88,30 @@ func TestReadRefuses(t *testing.T) {
 	} {
 		if _, err := Read(strings.NewReader(text)); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q", err, want)
+		}
+	}
+}
+
+func TestTooManyLinksAreRefused(t *testing.T) {
+	run := read(t, version1)
+	for i := range 1000 {
+		r := run.Results[0]
+		r.Link = strconv.Itoa(i)
+		run.Results = append(run.Results, r)
+	}
+	if _, err := Read(strings.NewReader(written(t, run.WriteJSON))); err == nil || !strings.Contains(err.Error(), "at most 64") {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestLoadQuotaAndPeersAreShown(t *testing.T) {
+	run := read(t, version1)
+	run.Client.Quota, run.Peers = 1.5, map[string]string{"ucx": "UCX 1.22.0"}
+	run.ClientLoad, run.ServerLoad = Load{Average: 13, Cores: 2, Idle: 0.1}, Load{Average: 13, Cores: 64, Idle: 51}
+	got := written(t, read(t, written(t, run.WriteJSON)).WriteTable)
+	for _, want := range []string{"CPU quota 1.5", "ucx is UCX 1.22.0", "The client's host is busy", "On the server's host, 51.0 of 64"} {
+		if !strings.Contains(got, want) {
+			t.Errorf("no %q in\n%s", want, got)
 		}
 	}
 }

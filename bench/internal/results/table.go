@@ -1,8 +1,10 @@
 package results
 
 import (
+	"cmp"
 	"fmt"
 	"io"
+	"maps"
 	"slices"
 	"strings"
 	"unicode"
@@ -20,12 +22,13 @@ const textColumns = 2
 func (run *Run) table() table {
 	t := table{{"test", "link"}}
 	var baselines []string
+	x := run.index()
 	for i, r := range run.Results {
 		t = append(t, []string{"", r.Link})
 		if i == 0 || r.Case != run.Results[i-1].Case {
 			t[i+1][0] = r.String()
 		}
-		if !slices.Contains(baselines, r.Baseline) && run.find(r.Case, r.Baseline) != nil {
+		if !slices.Contains(baselines, r.Baseline) && x.find(r.Case, r.Baseline) != nil {
 			baselines = append(baselines, r.Baseline)
 		}
 	}
@@ -43,11 +46,30 @@ func (run *Run) table() table {
 	for _, m := range metrics {
 		addColumn(m.heading, func(r *Result) string { return cell(r.values(m), m.format) })
 	}
-	addColumn("vs "+strings.Join(baselines, "/"), func(r *Result) string { return cell(run.gains(r, r.Baseline), times) })
+	addColumn("spread", func(r *Result) string {
+		if values := r.values(r.headline()); len(values) > 1 {
+			return fmt.Sprintf("±%.0f%%", 100*spread(values))
+		}
+		return ""
+	})
+	addColumn("vs "+strings.Join(baselines, "/"), func(r *Result) string { return cell(x.gains(r, r.Baseline), times) })
 	for _, rival := range run.Rivals {
-		addColumn("vs "+rival, func(r *Result) string { return cell(run.gains(r, rival), times) })
+		addColumn("vs "+rival, func(r *Result) string { return cell(x.gains(r, rival), times) })
 	}
+	addColumn("via", (*Result).via)
 	return t
+}
+
+// via lists what the samples ran on, the most frequent first and at most three.
+func (r *Result) via() string {
+	counts := map[string]int{}
+	for _, s := range r.Samples {
+		if s.Via != "" {
+			counts[s.Via]++
+		}
+	}
+	names := slices.SortedFunc(maps.Keys(counts), func(a, b string) int { return cmp.Or(counts[b]-counts[a], cmp.Compare(a, b)) })
+	return strings.Join(names[:min(len(names), 3)], ", ")
 }
 
 func cell(values []float64, format func(float64) string) string {
@@ -105,6 +127,15 @@ func (run *Run) footnotes() []string {
 	} else {
 		lines = append(lines, "Client: "+run.Client.String(), "Server: "+run.Server.String())
 	}
+	switch {
+	case run.ServerLoad != Load{}:
+		lines = append(lines, run.ClientLoad.Describe("client's host"), run.ServerLoad.Describe("server's host"))
+	case run.ClientLoad != Load{}:
+		lines = append(lines, run.ClientLoad.Describe("host"))
+	}
+	for _, link := range slices.Sorted(maps.Keys(run.Peers)) {
+		lines = append(lines, link+" is "+run.Peers[link])
+	}
 	lines = append(lines, run.Notes...)
 	for i, line := range lines {
 		lines[i] = Printable(line)
@@ -120,7 +151,7 @@ func (run *Run) WriteTable(w io.Writer) error {
 
 var markdownText = strings.NewReplacer(`\`, `\\`, "|", `\|`, "*", `\*`, "_", `\_`, "`", "\\`", "[", `\[`, "<", "&lt;", "&", "&amp;", "#", `\#`)
 
-// WriteMarkdown writes the medians as a Markdown table.
+// WriteMarkdown writes the medians as a Markdown table, followed by a list of notes.
 func (run *Run) WriteMarkdown(w io.Writer) error {
 	var out strings.Builder
 	for i, row := range run.table() {
