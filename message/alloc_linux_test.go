@@ -12,6 +12,9 @@ func TestSteadyAllocs(t *testing.T) {
 	for link, sizes := range map[string][]int{st.SHM: {64, large}, st.TCP: {64}} {
 		a, b := pair(t, st.Loopback(link), Config{Checksum: true})
 		for _, n := range sizes {
+			if n == large {
+				warm(t, shm, a, b, n)
+			}
 			p := make([]byte, n)
 			batch := [][]byte{p}
 			allocs := testing.AllocsPerRun(100, func() {

@@ -13,8 +13,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/ringlane/ringlane/internal/handover"
-	"github.com/ringlane/ringlane/message/internal/pool"
+	"github.com/ringlane/ringlane/transport"
 )
 
 // MaxSize is the largest message, 1 GiB.
@@ -24,21 +23,24 @@ const MaxSize = 1 << 30
 const closeTimeout = 10 * time.Second
 
 var (
-	// ErrReleased means that a [Draft] or a [Message] is no longer the caller's.
+	// ErrReleased is returned by the methods of a [Draft] that has been sent,
+	// queued or cancelled, and of a [Message] that has been released.
 	ErrReleased = errors.New("message: the handle has been released (copy the bytes to keep them)")
-	// ErrDraftOpen means that sending has to wait for a [Draft] to be finished.
+	// ErrDraftOpen is returned by a call that would send while a [Draft] is open. Nothing has been sent.
 	ErrDraftOpen = errors.New("message: a draft is open (send, queue or cancel it first)")
-	// ErrChecksum means that a message was altered on its way. It ends receiving.
+	// ErrChecksum is returned by a receive when the message differs from what was
+	// sent; see [Config.Checksum]. Every later receive returns it too.
 	ErrChecksum = errors.New("checksum mismatch (the sender wrote to a message after sending it, or memory or the network is faulty)")
 )
 
-// Config holds the settings of one end. The zero value works.
+// Config holds the settings of one end. The zero value gives the defaults.
 type Config struct {
-	// MaxSize is the largest message that this end accepts; 0 means [MaxSize].
-	// The peer learns it, and refuses to send more.
+	// MaxSize is the size of the largest message that this end accepts. Zero
+	// means [MaxSize]. The peer learns the limit in [Open], and its attempts to
+	// send more fail.
 	MaxSize int
-	// Checksum has every message in both directions checked with xxhash, if
-	// either end sets it. That finds accidents, not forgery.
+	// Checksum adds an xxhash checksum to every message. If either end sets it,
+	// it applies in both directions. It detects accidents, not forgery.
 	Checksum bool
 }
 
@@ -53,10 +55,8 @@ type Conn struct {
 type session struct {
 	conn    net.Conn
 	stream  stream
-	link    handover.Link   // nil on a link without rings
-	files   handover.Files  // nil unless negotiated
-	remote  handover.Remote // likewise
-	header  int             // the length of a frame's header
+	pools   bool // the peer takes invitations to buffer pools
+	header  int  // the length of a frame's header
 	maxLoan int
 	closed  atomic.Bool
 }
@@ -71,16 +71,17 @@ func (s *session) opError(op string, err error) error {
 	return &net.OpError{Op: op, Net: "message", Source: s.conn.LocalAddr(), Addr: s.conn.RemoteAddr(), Err: err}
 }
 
-// Open takes over a connection, and waits until the peer has called Open too,
-// ctx ends or the connection's deadline passes. If it fails, it closes conn.
+// Open starts to exchange messages on conn. Both ends must call it. It returns
+// when the peer has done so, ctx ends, or a deadline set on conn passes; ctx has
+// no effect afterwards.
+//
+// The result owns conn, which must not be read, written or closed directly.
+// If Open fails, it closes conn.
 func Open(ctx context.Context, conn net.Conn, config Config) (*Conn, error) {
 	if conn == nil || ctx == nil {
 		return nil, fmt.Errorf("message: open: %w (pass a context and a connection)", syscall.EINVAL)
 	}
-	return open(ctx, &session{conn: conn, stream: streamOf(conn), link: handover.Of(conn)}, config)
-}
-
-func open(ctx context.Context, s *session, config Config) (*Conn, error) {
+	s := &session{conn: conn, stream: streamOf(conn)}
 	if config.MaxSize < 0 || config.MaxSize > MaxSize {
 		_ = s.conn.Close()
 		return nil, s.opError("open", fmt.Errorf("MaxSize %d: %w (use 0 for the default, or up to 1 GiB)", config.MaxSize, syscall.EINVAL))
@@ -97,6 +98,9 @@ func open(ctx context.Context, s *session, config Config) (*Conn, error) {
 		return nil, s.opError("open", err)
 	}
 	c := &Conn{out: &sender{session: s, limit: peerLimit}, in: &receiver{session: s, limit: limit}}
+	if _, lends := conn.(*transport.Conn); lends {
+		c.in.copies = firstCopies
+	}
 	c.cleanup = runtime.AddCleanup(c, func(halves Conn) {
 		go func() { _ = halves.close() }() // it may linger, and nobody is left to tell
 	}, *c)
@@ -105,20 +109,10 @@ func open(ctx context.Context, s *session, config Config) (*Conn, error) {
 
 // negotiate exchanges hellos, and returns the largest message that the peer accepts.
 func (s *session) negotiate(limit int, checksum bool) (int, error) {
-	ours := hello{maxSize: uint32(limit), nonce: rand.Uint64()}
+	ours := hello{features: featurePools, maxSize: uint32(limit), nonce: rand.Uint64()}
 	if checksum {
 		ours.features |= featureChecksum
 	}
-	files, _ := s.link.(handover.Files)
-	remote, _ := s.link.(handover.Remote)
-	switch {
-	case files != nil && pool.Supported():
-		files.KeepFiles()
-		ours.features, ours.token = ours.features|featureShared, files.Token()
-	case remote != nil:
-		ours.features, ours.token = ours.features|featureRemote, remote.Token()
-	}
-
 	written := make(chan error, 1)
 	go func() { // a connection may have no buffer at all
 		_, err := s.stream.Write(ours.encode())
@@ -139,14 +133,7 @@ func (s *session) negotiate(limit int, checksum bool) (int, error) {
 	if (ours.features|theirs.features)&featureChecksum != 0 {
 		s.header = checkedHeader
 	}
-	if both := ours.features & theirs.features; ours.token == theirs.token {
-		if both&featureShared != 0 {
-			s.files = files
-		}
-		if both&featureRemote != 0 {
-			s.remote = remote
-		}
-	}
+	s.pools = theirs.features&featurePools != 0
 	return int(min(theirs.maxSize, MaxSize)), nil
 }
 
@@ -170,9 +157,13 @@ func (s *session) readHello() (hello, error) {
 	return h, err
 }
 
-// Close sends what is queued, closes the connection and wakes blocked calls.
-// Messages already sent still arrive. If queued ones could not be sent, within
-// 10 seconds or because a draft is open, it says so.
+// Close sends the queued messages and closes the connection. Blocked calls
+// return an error that matches [net.ErrClosed]. Messages that have been sent
+// still arrive, even if the process exits at once.
+//
+// Close returns an error if queued messages could not be sent, either within 10
+// seconds or because a draft is open. It does not release a [Message] or end a
+// [Draft], since another goroutine may be using them.
 func (c *Conn) Close() error {
 	if !c.in.closed.Load() {
 		c.cleanup.Stop()
@@ -191,8 +182,9 @@ func (c *Conn) close() error {
 	return c.in.opError("close", cmp.Or(flushErr, c.out.close(), err))
 }
 
-// CloseWrite sends what is queued and ends the sending half: the peer receives
-// every message, then [io.EOF].
+// CloseWrite sends the queued messages and shuts down the sending side. The peer
+// receives every message and then [io.EOF], and can still send. If the underlying
+// connection has no CloseWrite method, the error matches [errors.ErrUnsupported].
 func (c *Conn) CloseWrite() error {
 	half, ok := c.out.conn.(interface{ CloseWrite() error })
 	if !ok {
@@ -201,35 +193,40 @@ func (c *Conn) CloseWrite() error {
 	return c.sending(func(s *sender) error {
 		err := cmp.Or(s.flush(), half.CloseWrite())
 		s.err = cmp.Or[error](s.err, syscall.EPIPE)
+		s.dropPool()
 		return err
 	})
 }
 
 // NetConn returns the underlying connection, for its addresses, link and
-// counters. Reading or writing it corrupts the messages.
+// counters. Reading from it or writing to it corrupts the messages.
 func (c *Conn) NetConn() net.Conn { return c.in.conn }
 
-// SetDeadline sets the deadlines of both directions.
+// SetDeadline calls both [Conn.SetReadDeadline] and [Conn.SetWriteDeadline].
 func (c *Conn) SetDeadline(t time.Time) error { return c.in.conn.SetDeadline(t) }
 
-// SetReadDeadline bounds the waiting of pending and future receives. One that
-// times out loses nothing, and the next goes on where it stopped.
+// SetReadDeadline sets the time after which blocked and future receives fail with
+// an error that matches [os.ErrDeadlineExceeded]. The zero time means no deadline.
+// A receive that times out loses nothing: the next one continues where it stopped.
 func (c *Conn) SetReadDeadline(t time.Time) error { return c.in.conn.SetReadDeadline(t) }
 
-// SetWriteDeadline bounds the waiting of pending and future sends. As with
-// crypto/tls, one that times out ends sending, since part of it may have gone.
+// SetWriteDeadline sets the time after which blocked and future sends fail with
+// an error that matches [os.ErrDeadlineExceeded]. The zero time means no deadline.
+// Part of a message may have been sent by then, so as with crypto/tls, all
+// later sends fail too.
 func (c *Conn) SetWriteDeadline(t time.Time) error { return c.out.conn.SetWriteDeadline(t) }
 
-// MaxInPlace returns the size of the largest message that is built in the send ring.
+// MaxInPlace returns the size of the largest message that is built directly in
+// the connection's send buffer. [Stats] calls anything above it a large message.
 func (c *Conn) MaxInPlace() int { return min(c.out.maxInPlace(), c.out.limit) }
 
 // MaxSend returns the size of the largest message that the peer accepts.
 func (c *Conn) MaxSend() int { return c.out.limit }
 
-// Paths counts the messages too large for the ring, by how they crossed.
+// Paths counts messages larger than [Conn.MaxInPlace] by the way they travelled.
 type Paths struct {
-	Shared uint64 // in a buffer that both ends map
-	Pulled uint64 // by RDMA READ, wholly or in part
+	Shared uint64 // in a buffer that both processes map
+	Pulled uint64 // by RDMA, from the sender's buffer straight into the receiver's
 	Copied uint64 // through the stream
 }
 
@@ -243,10 +240,10 @@ type pathCounters struct{ shared, pulled, copied atomic.Uint64 }
 
 func (p *pathCounters) load() Paths { return Paths{p.shared.Load(), p.pulled.Load(), p.copied.Load()} }
 
-func (p *pathCounters) countPieces(pulled bool) {
-	if pulled {
-		p.pulled.Add(1)
+func (p *pathCounters) countPooled(link transport.Link) {
+	if link == transport.LinkSHM {
+		p.shared.Add(1)
 	} else {
-		p.copied.Add(1)
+		p.pulled.Add(1)
 	}
 }

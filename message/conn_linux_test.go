@@ -9,6 +9,7 @@ import (
 	"math/rand/v2"
 	"net"
 	"os"
+	"slices"
 	"syscall"
 	"testing"
 	"time"
@@ -19,25 +20,32 @@ import (
 func testSizes(t *testing.T, l st.Link) {
 	a, b := pair(t, l, Config{})
 	pass(t, a, b, large)
-	st.Equal(t, "paths sent", a.Stats().Sent, pathsOn(l, 1))
-	st.Equal(t, "paths received", b.Stats().Received, pathsOn(l, 1))
-	for _, n := range []int{0, 1, 64, batchWindow, a.MaxInPlace()} {
+	st.Equal(t, "paths of the first message", a.Stats().Sent, Paths{Copied: 1})
+	st.Equal(t, "it brought a pool", a.out.pooling.outlet != nil, false)
+	warm(t, l, a, b, large)
+	before := a.Stats().Sent
+	for _, n := range []int{0, 1, 64, batchWindow, a.MaxInPlace(), large} {
 		pass(t, a, b, n)
 	}
-	st.Equal(t, "paths after small messages", a.Stats().Sent, pathsOn(l, 1))
-	for _, n := range []int{a.MaxInPlace() + 1, minPull, st.Scale(5<<20, 1<<20, 70<<20) + 1} {
-		pass(t, b, a, n)
+	st.Equal(t, "paths", a.Stats().Sent.since(before), pathsOn(l, 1))
+	st.Equal(t, "paths received", b.Stats().Received, a.Stats().Sent)
+	pass(t, b, a, a.MaxInPlace()+1)
+	for _, n := range []int{minRemote + 1, st.Scale(5<<20, 1<<20, 70<<20) + 1} { // the second outgrows the pool
+		warm(t, l, b, a, n)
 	}
-	for _, n := range []int{0, 1} { // little of a large draft
-		sending := st.Go(func() error { return build(a, st.Bytes(1, n), large, Draft.Send) })
-		st.Must(t, expect(b, st.Bytes(1, n)))
-		st.Must(t, sending.Wait(t))
+	for _, n := range []int{0, 1} { // little of a large draft, in the pool and outside it
+		for _, spare := range []int{large - n, 2 * large} {
+			sending := st.Go(func() error { return build(a, st.Bytes(1, n), spare, Draft.Send) })
+			st.Must(t, expect(b, st.Bytes(1, n)))
+			st.Must(t, sending.Wait(t))
+		}
 	}
 }
 
 // testRandomTraffic mixes every way of sending and receiving, in both directions at once.
 func testRandomTraffic(t *testing.T, l st.Link) {
 	a, b := pair(t, l, Config{Checksum: true})
+	warm(t, l, a, b, large)
 	source := st.Bytes(1, 2*large)
 	var calls []st.Call
 	for seed, ends := range [][2]*Conn{{a, b}, {b, a}} {
@@ -107,7 +115,7 @@ func receiveAnyhow(c *Conn, want [][]byte) error {
 func testConcurrentSenders(t *testing.T, l st.Link) {
 	a, b := pair(t, l, Config{})
 	const senders, each = 4, 10
-	size := func(i int) int { return 1 + i/(each-1)*minPull }
+	size := func(i int) int { return 1 + i/(each-1)*large }
 	var calls []st.Call
 	for id := range byte(senders) {
 		calls = append(calls, st.Go(func() (err error) {
@@ -141,7 +149,7 @@ func wantReleased(t *testing.T, errs ...error) {
 func bytesError(_ []byte, err error) error { return err }
 
 func testReleasedHandles(t *testing.T, l st.Link) {
-	a, b := pair(t, l, Config{})
+	a, b := warmPair(t, l)
 	wantReleased(t, bytesError(Draft{}.Bytes()), Draft{}.Send(0), bytesError(Message{}.Bytes()), Message{}.Release())
 	for _, n := range []int{10, large} {
 		d, err := a.Reserve(n)
@@ -228,7 +236,7 @@ func flood(c *Conn, size int) (err error) {
 
 func testWriteDeadline(t *testing.T, l st.Link) {
 	for _, size := range []int{1000, large} {
-		a, _ := pair(t, l, Config{})
+		a, _ := warmPair(t, l)
 		st.Must(t, a.SetWriteDeadline(soon()))
 		st.WantTimeout(t, flood(a, size), "write")
 		st.Must(t, a.SetWriteDeadline(time.Time{}))
@@ -237,7 +245,7 @@ func testWriteDeadline(t *testing.T, l st.Link) {
 }
 
 func testCloseWakes(t *testing.T, l st.Link) {
-	a, _ := pair(t, l, Config{})
+	a, _ := warmPair(t, l)
 	receiving, sending := st.Go(func() error { return receiveError(a) }), st.Go(func() error { return flood(a, large) })
 	sending.Blocks(t)
 	st.Must(t, a.Close())
@@ -245,7 +253,7 @@ func testCloseWakes(t *testing.T, l st.Link) {
 	st.WantOpError(t, sending.Wait(t), "write", net.ErrClosed)
 	st.WantOpError(t, a.Close(), "close", net.ErrClosed)
 
-	a, b := pair(t, l, Config{})
+	a, b := warmPair(t, l)
 	sending = st.Go(func() error { return flood(a, large) })
 	sending.Blocks(t)
 	st.Must(t, b.Close())
@@ -254,7 +262,8 @@ func testCloseWakes(t *testing.T, l st.Link) {
 
 func testLoansOutliveClose(t *testing.T, l st.Link) {
 	for _, n := range []int{100, large} {
-		a, b := pair(t, l, Config{})
+		a, b := warmPair(t, l)
+		warm(t, l, b, a, large)
 		p := st.Bytes(n, n)
 		sending := st.Go(func() error { return a.Send(p) })
 		m, err := b.Receive()
@@ -313,15 +322,14 @@ func testChecksum(t *testing.T, l st.Link) {
 	}
 }
 
-// testThroughProxy has both ends offer a hand-over that cannot work between them.
+// testThroughProxy has the sender offer a pool that would bypass the proxy.
 func testThroughProxy(t *testing.T, l st.Link) {
 	x, left := l.Pair(t)
 	right, y := l.Pair(t)
 	go io.Copy(left, right) //nolint:errcheck // it ends with the test
 	go io.Copy(right, left) //nolint:errcheck // likewise
 	a, b := openBoth(t, x, y, Config{}, Config{})
-	pass(t, a, b, large)
-	st.Equal(t, "paths", a.Stats().Sent, Paths{Copied: 1})
+	neverPools(t, a, b)
 }
 
 func testForeignPeer(t *testing.T, l st.Link) {
@@ -368,7 +376,42 @@ func testAnnouncedSizeIsFree(t *testing.T, l st.Link) {
 	inject(t, a, announce(kindBytes, 0, MaxSize), make([]byte, sent))
 	st.Must(t, a.CloseWrite())
 	st.WantAny(t, receiving.Wait(t), io.ErrUnexpectedEOF)
-	if held := cap(b.in.assembly.bytes); held < sent || held > 2*sent {
+	if held := cap(b.in.assembly.bytes); held < sent || held > growth*sent {
 		t.Errorf("%d bytes held after %d arrived", held, sent)
+	}
+}
+
+// testCloseAfterSend has the receiver read only after the sender has closed.
+func testCloseAfterSend(t *testing.T, l st.Link) {
+	a, b := warmPair(t, l)
+	sending := st.Go(func() error { return cmp.Or(a.Send(st.Bytes(1, large)), a.Send(st.Bytes(2, large)), a.Close()) })
+	if l.HasRings() {
+		st.Must(t, sending.Wait(t))
+		st.Eventually(t, "the side channel to end", func() bool {
+			b.in.inlet.mu.Lock()
+			defer b.in.inlet.mu.Unlock()
+			return b.in.inlet.ended
+		})
+	}
+	st.Must(t, cmp.Or(expect(b, st.Bytes(1, large)), expect(b, st.Bytes(2, large))))
+	st.WantEOF(t, receiveError(b))
+}
+
+// testReceiveThenClose never releases. The leak check of every case does the rest.
+func testReceiveThenClose(t *testing.T, l st.Link) {
+	for _, c := range []struct{ size, count int }{{5, 1}, {10_000, 1}, {large, 3}, {smallCopy, 3 * firstCopies}} {
+		a, b := pair(t, l, Config{})
+		p := st.Bytes(c.size, c.size)
+		sending := st.Go(func() error { return a.SendBatch(slices.Repeat([][]byte{p}, c.count)) })
+		var kept []byte
+		for range c.count {
+			m, err := b.Receive()
+			st.Must(t, err)
+			kept, _ = m.Bytes()
+		}
+		st.Must(t, cmp.Or(sending.Wait(t), b.Close()))
+		st.WantEOF(t, receiveError(a))
+		st.Must(t, a.Close())
+		st.Equal(t, "intact after Close", bytes.Equal(kept, p), true)
 	}
 }

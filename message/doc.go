@@ -1,31 +1,34 @@
-// Package message sends and receives whole messages over a connection, without
-// copying them.
+// Package message sends and receives whole messages over a connection, and lets
+// both ends work on them in place.
 //
 //	c, err := message.Open(ctx, conn, message.Config{})
 //	err = c.Send([]byte("hello"))
 //	m, err := c.Receive()
 //
-// On a [transport.Conn], a small message is built in place in the send ring and
-// read in place from the receive ring. A larger one, up to [MaxSize], lives in
-// a buffer from the connection's pool. On shm both ends map that buffer and
-// only its descriptor crosses; on rdma the receiver pulls it by RDMA READ. On
-// tcp, and on any other [net.Conn] such as TLS, the same calls work by copying.
+// On a [transport.Conn], a small message is built in the connection's send buffer
+// and read from its receive buffer. When large messages, up to [MaxSize], follow
+// each other, they go through a pool of buffers. On shm both processes map the
+// pool, and on rdma the card moves each message from one pool buffer to another.
+// Otherwise, and on any other [net.Conn] such as TLS, the same calls copy the
+// bytes through the stream.
 //
 // # Ownership
 //
-//   - A [Draft] is yours from Reserve until you send, queue or cancel it. There
-//     is one at a time.
-//   - A [Message] is yours from Receive until Release or the next Receive.
-//   - After that the handle's methods return [ErrReleased], and slices that you
-//     got from it must not be used.
-//   - Close takes neither away, so it is safe while another goroutine uses them.
-//     One that is never given back keeps the connection's memory for good.
-//   - On the fast links the peer can alter a received message while you read it.
-//     Copy what must stay as checked.
+//   - A [Draft] belongs to the caller from [Conn.Reserve] until it is sent, queued
+//     or cancelled. A connection has one draft at a time.
+//   - A [Message] belongs to the caller from [Conn.Receive] until [Message.Release]
+//     or the next receive.
+//   - After that the handle's methods return [ErrReleased], and slices obtained
+//     from it must not be used.
+//   - [Conn.Close] does not invalidate either, so it is safe to call while another
+//     goroutine uses them. End every draft, and release the last message. Otherwise
+//     the buffer that it lies in may never be freed.
+//   - On shm and rdma the peer can alter a received message while it is being read.
+//     Copy whatever must not change after it has been validated.
 //
 // # Concurrency
 //
-// Methods may be called concurrently, and messages from concurrent Sends never
-// mix. Since a Receive releases the message before it, one goroutine should do
-// the receiving.
+// Methods may be called concurrently, and messages from concurrent sends are never
+// interleaved. Since a receive releases the previous message, only one goroutine
+// should receive.
 package message

@@ -6,10 +6,10 @@ import (
 	"io"
 	"net"
 	"slices"
+	"sync/atomic"
 	"syscall"
 	"testing"
 
-	"github.com/ringlane/ringlane/internal/handover"
 	st "github.com/ringlane/ringlane/internal/testing/streamtest"
 )
 
@@ -25,53 +25,36 @@ func (script) Close() error                 { return nil }
 func (script) LocalAddr() net.Addr          { return &net.TCPAddr{} }
 func (script) RemoteAddr() net.Addr         { return &net.TCPAddr{} }
 
-// fakeLink offers both kinds of hand-over. Its peer has no files, and only key 1 works.
-type fakeLink struct{ handover.Remote }
-
-func (fakeLink) Token() uint64             { return 0 }
-func (fakeLink) CountAsRead(int)           {}
-func (fakeLink) Acknowledge()              {}
-func (fakeLink) KeepFiles()                {}
-func (fakeLink) SendFile(int) error        { return nil }
-func (fakeLink) ReceiveFile() (int, error) { return -1, nil }
-
-func (fakeLink) Pull(p []byte, r handover.Region) (int, error) {
-	if r.Key != 1 {
-		return 0, syscall.ECONNRESET
-	}
-	return len(p), nil
-}
-
 const fuzzLimit = 200_000
 
-func play(t *testing.T, sent []byte, remote bool) (*Conn, error) {
-	conn := script{sent: bytes.NewReader(sent)}
-	s := &session{conn: conn, stream: streamOf(conn), link: fakeLink{}}
-	if remote {
-		s.link = struct{ handover.Remote }{fakeLink{}}
+// play opens a connection to a script. If pooled is set, it has a pool already.
+func play(t *testing.T, sent []byte, pooled bool) (*Conn, error) {
+	c, err := Open(t.Context(), script{sent: bytes.NewReader(sent)}, Config{MaxSize: fuzzLimit})
+	if pooled && err == nil {
+		c.in.inlet = &inlet{layout: layout{capacity: 100}, cancel: func() {}, bytes: make([]byte, 100*maxSlots), count: new(atomic.Uint64)}
 	}
-	return open(t.Context(), s, Config{MaxSize: fuzzLimit})
+	return c, err
 }
 
 func FuzzPeer(f *testing.F) {
-	plain := hello{features: featureShared | featureRemote}.encode()
+	plain := hello{features: featurePools}.encode()
 	for _, frames := range [][]byte{
 		slices.Concat(frame(kindBytes, 0, 1, 2), frame(kindBytes, 0), frame(kindOptional, 0, 9)),
-		slices.Concat(frame(kindBytes, flagMore, 1), frame(kindRemote, flagMore, 70_000, 1, 0, 0), frame(kindBytes, 0, 2)),
-		frame(kindShared, flagNew, 100, 0),
+		slices.Concat(frame(kindInvite, 0, 1<<16, 1), frame(kindBytes, flagMore, 1), frame(kindBytes, 0, 2), frame(kindPooled, 0, 1, 0)),
+		slices.Concat(frame(kindPooled, 0, 100, 3), frame(kindBytes, 0), frame(kindPooled, 0, 101, 0)),
 		announce(kindBytes, 0, 1<<32-1),
 	} {
 		f.Add(slices.Concat(plain, frames), false)
 		f.Add(slices.Concat(plain, frames), true)
 		f.Add(slices.Concat(hello{features: featureChecksum}.encode(), frames), false)
 	}
-	known := []error{io.EOF, io.ErrUnexpectedEOF, ErrChecksum, syscall.EPROTO, syscall.EPROTONOSUPPORT, syscall.EMSGSIZE, syscall.ECONNRESET}
-	f.Fuzz(func(t *testing.T, sent []byte, remote bool) {
+	known := []error{io.EOF, io.ErrUnexpectedEOF, ErrChecksum, syscall.EPROTO, syscall.EPROTONOSUPPORT, syscall.EMSGSIZE}
+	f.Fuzz(func(t *testing.T, sent []byte, pooled bool) {
 		// Singly or in batches, the outcome is the same.
 		var sizes [2][]int
 		var errs [2]error
 		for i, batch := range [][]Message{make([]Message, 1), make([]Message, 5)} {
-			c, err := play(t, sent, remote)
+			c, err := play(t, sent, pooled)
 			for err == nil {
 				var n int
 				n, err = c.ReceiveBatch(batch)

@@ -12,15 +12,9 @@ import (
 	"testing"
 	"time"
 
-	"golang.org/x/sys/unix"
-
-	"github.com/ringlane/ringlane/internal/handover"
-	"github.com/ringlane/ringlane/internal/testing/labtest"
+	"github.com/ringlane/ringlane/internal/testing/leaktest"
 	"github.com/ringlane/ringlane/internal/testing/model"
 	st "github.com/ringlane/ringlane/internal/testing/streamtest"
-	"github.com/ringlane/ringlane/message/internal/pool"
-	"github.com/ringlane/ringlane/transport"
-	"github.com/ringlane/ringlane/verbs"
 )
 
 // tlsConfigs borrows the certificate of package httptest.
@@ -42,7 +36,9 @@ func mappedBuffers(t *testing.T) int {
 
 func TestSharedBufferIsNotCopied(t *testing.T) {
 	st.CheckLeaks(t)
-	a, b := pair(t, shm, Config{})
+	a, b := warmPair(t, shm)
+	written := func() uint64 { return st.Ours(a.NetConn()).Stats().BytesWritten }
+	before := written()
 	for i := range byte(20) {
 		d, err := a.Reserve(large + int(i))
 		st.Must(t, err)
@@ -56,57 +52,118 @@ func TestSharedBufferIsNotCopied(t *testing.T) {
 		st.Must(t, m.Release())
 	}
 	st.Equal(t, "mappings at both ends", mappedBuffers(t), 2)
-	st.Equal(t, "bytes through the ring", a.NetConn().(*transport.Conn).Stats().BytesWritten, helloSize+20*(plainHeader+sharedBody))
+	st.Equal(t, "bytes through the stream", written()-before, 20*(plainHeader+pooledBody))
 }
 
-func TestSenderWaitsForBuffer(t *testing.T) {
+func TestSmallMessagesCostNoSideChannel(t *testing.T) {
+	a, b := pair(t, shm, Config{})
+	before, err := leaktest.Take()
+	st.Must(t, err)
+	for range 3 * firstCopies {
+		pass(t, a, b, a.MaxInPlace())
+	}
+	st.Must(t, before.Settle(leaktest.Patience))
+}
+
+// A receiver that never calls Release gets a pool too.
+func TestPoolWithoutRelease(t *testing.T) {
 	st.CheckLeaks(t)
-	l := shm.Waiting(transport.WaitSleep)
-	a, b := pair(t, l, Config{})
-	for i := range pool.Slots {
+	a, b := pair(t, shm, Config{})
+	sending := st.Go(func() error { return flood(a, large) })
+	var m Message
+	st.Eventually(t, "a pool", func() bool {
+		var err error
+		m, err = b.Receive()
+		st.Must(t, err)
+		return b.Stats().Received.Shared > 0
+	})
+	st.Must(t, cmp.Or(b.Close(), m.Release()))
+	st.WantAny(t, sending.Wait(t), syscall.ECONNRESET, syscall.EPIPE)
+}
+
+func testFullPool(t *testing.T, l st.Link) {
+	st.CheckLeaks(t)
+	a, b := warmPair(t, l)
+	before := a.Stats().Sent
+	for i := range maxSlots {
 		st.Must(t, a.Send(st.Bytes(i, large)))
 	}
-	m, err := b.Receive()
-	st.Must(t, err)
-	sending := st.Go(func() error { return a.Send(st.Bytes(pool.Slots, large)) })
-	sending.Blocks(t)
-	st.Must(t, cmp.Or(m.Release(), sending.Wait(t)))
-	for i := range pool.Slots {
-		st.Must(t, expect(b, st.Bytes(i+1, large)))
+	st.Equal(t, "paths", a.Stats().Sent.since(before), pathsOn(l, maxSlots))
+	sending := st.Go(func() error { return a.Send(st.Bytes(maxSlots, large)) })
+	for i := range maxSlots + 1 {
+		st.Must(t, expect(b, st.Bytes(i, large)))
 	}
+	st.Must(t, sending.Wait(t))
+	warm(t, l, a, b, large)
 }
 
-// The receiver sleeps as a writer, and so drains its socket of wake-ups, while descriptors lie there.
-func TestDescriptorsSurviveWakeUps(t *testing.T) {
-	st.CheckLeaks(t)
-	l := shm.Waiting(transport.WaitSleep)
-	l.Options.RingSize = transport.MinRingSize
-	a, b := pair(t, l, Config{})
-	st.Must(t, cmp.Or(a.Send(st.Bytes(1, large)), a.Send(st.Bytes(2, large))))
-	sending := st.Go(func() error { return flood(b, 10_000) })
-	for b.NetConn().(*transport.Conn).Stats().Sleeps < 100 {
-		st.Must(t, expect(a, make([]byte, 10_000)))
-		time.Sleep(10 * time.Microsecond)
-	}
-	st.Must(t, cmp.Or(expect(b, st.Bytes(1, large)), expect(b, st.Bytes(2, large)), b.Close()))
-	_ = sending.Wait(t)
+func TestFullPool(t *testing.T) { testFullPool(t, shm) }
+
+func TestFullPoolOnModel(t *testing.T) {
+	model.Start(t)
+	testFullPool(t, st.Loopback(st.RDMA))
+}
+
+func setIdleAfter(t testing.TB, d time.Duration) {
+	was := idleAfter.Swap(int64(d))
+	t.Cleanup(func() { idleAfter.Store(was) })
+}
+
+func heapSize(h *heap) int {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return cap(h.buffer)
 }
 
 func TestIdleBuffersAreDropped(t *testing.T) {
 	st.CheckLeaks(t)
-	defer func(usual time.Duration) { pool.IdleAfter = usual }(pool.IdleAfter)
-	pool.IdleAfter = time.Millisecond
+	setIdleAfter(t, 5*time.Millisecond)
 	a, b := pair(t, shm, Config{})
-	defer a.Close()
-	defer b.Close()
-	for i := range 40 { // some of these race with the sweeps
-		st.Must(t, a.Send(st.Bytes(i, large)))
+	for i := range 60 { // some of these race with the sweeps
+		sending := st.Go(func() error { return build(a, st.Bytes(i, large), 0, Draft.Send) })
 		time.Sleep(time.Duration(i%4) * time.Millisecond)
-		st.Must(t, expect(b, st.Bytes(i, large)))
-		time.Sleep(time.Duration(i) * 100 * time.Microsecond)
+		st.Must(t, cmp.Or(expect(b, st.Bytes(i, large)), sending.Wait(t)))
+		time.Sleep(time.Duration(i/7*(i%3)) * time.Millisecond)
 	}
-	st.Eventually(t, "both ends unmap", func() bool { return mappedBuffers(t) == 0 })
+	st.Eventually(t, "both ends to free their buffers", func() bool { return mappedBuffers(t)+heapSize(&a.out.heap)+heapSize(&b.in.heap) == 0 })
 	pass(t, a, b, large)
+}
+
+func TestOversizedBuffersAreDropped(t *testing.T) {
+	st.CheckLeaks(t)
+	const huge = 8 << 20
+	a, b := pair(t, shm, Config{})
+	warm(t, shm, a, b, huge)
+	setIdleAfter(t, 20*time.Millisecond)
+	a.out.pooling.outlet.sweeps.Reset(0)
+	b.in.heap.sweeps.Reset(0)
+	st.Eventually(t, "smaller buffers to replace them", func() bool {
+		pass(t, a, b, large)
+		a.out.mu.Lock()
+		defer a.out.mu.Unlock()
+		o := a.out.pooling.outlet
+		return (o == nil || o.capacity < huge) && heapSize(&b.in.heap) < huge
+	})
+}
+
+// The receiver leaves the pool while one message is in it and another is being built.
+func TestSharedPathLost(t *testing.T) {
+	st.CheckLeaks(t)
+	a, b := warmPair(t, shm)
+	before := a.Stats().Sent
+	st.Must(t, a.Send(st.Bytes(1, large)))
+	d, err := a.Reserve(large)
+	st.Must(t, err)
+	p, _ := d.Bytes()
+	copy(p, st.Bytes(2, large))
+	b.in.inlet.socket.Close()
+	taken := a.out.pooling.outlet.medium.(*sharedMedium).file.Word(wordTaken)
+	st.Eventually(t, "the receiver to leave", func() bool { return taken.Load()&takenClosed != 0 })
+	sending := st.Go(func() error { return d.Send(large) })
+	st.Must(t, cmp.Or(expect(b, st.Bytes(1, large)), expect(b, st.Bytes(2, large)), sending.Wait(t)))
+	st.Equal(t, "paths", a.Stats().Sent.since(before), Paths{Shared: 1, Copied: 1})
+	a.out.pooling.notBefore = time.Time{}
+	warm(t, shm, a, b, large)
 }
 
 func TestDroppedConnIsClosed(t *testing.T) {
@@ -129,163 +186,107 @@ func TestDroppedConnIsClosed(t *testing.T) {
 	})
 }
 
-// memfd returns a memory file of which the first filled bytes exist.
-func memfd(t *testing.T, size, filled, seals int) int {
-	fd, err := unix.MemfdCreate("hostile", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
-	st.Must(t, err)
-	t.Cleanup(func() { _ = unix.Close(fd) })
-	st.Must(t, unix.Ftruncate(fd, int64(size)))
-	_, err = unix.Write(fd, make([]byte, filled))
-	st.Must(t, err)
-	_, err = unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, seals)
-	st.Must(t, err)
-	return fd
-}
-
-func TestHostileDescriptors(t *testing.T) {
-	const size, sealed = 1 << 20, unix.F_SEAL_SHRINK | unix.F_SEAL_GROW
-	fresh := frame(kindShared, flagNew, 100, 0)
-	file := func(size, filled, seals int) func(*testing.T) []int {
-		return func(t *testing.T) []int { return []int{memfd(t, size, filled, seals)} }
-	}
-	good, none := file(size, size, sealed), func(*testing.T) []int { return nil }
+func TestHostileFrames(t *testing.T) {
 	for name, c := range map[string]struct {
-		files func(*testing.T) []int
 		frame []byte
 		want  string
 	}{
-		"none":         {none, fresh, "did not send"},
-		"unknown slot": {none, frame(kindShared, 0, 100, 1), "missing or smaller"},
-		"no such slot": {good, frame(kindShared, flagNew, 100, pool.Slots), "in buffer 4"},
-		"overrun":      {good, frame(kindShared, flagNew, size, 0), "missing or smaller"},
-		"over limit":   {good, frame(kindShared, flagNew, 1<<32-1, 0), "where this end accepts"},
-		"short frame":  {good, frame(kindShared, flagNew, 100), "unexpected frame"},
-		"remote":       {none, frame(kindRemote, 0, 100, 1, 2, 3), "unexpected frame"},
-		"unsealed":     {file(size, size, 0), fresh, "sealed at its size"},
-		"sparse":       {file(MaxSize, size, sealed), fresh, "has holes"},
-		"unsealable":   {file(size, size, sealed|unix.F_SEAL_SEAL), fresh, "cannot be sealed"},
-		"read-only":    {file(size, size, sealed|unix.F_SEAL_WRITE), fresh, "not writable"},
-		"empty":        {file(0, 0, sealed), fresh, "impossible size"},
-		"ragged":       {file(size+1, size+1, sealed), fresh, "impossible size"},
-		"huge":         {file(2*MaxSize, 0, sealed), fresh, "impossible size"},
-		"pipe": {func(t *testing.T) []int {
-			r, w, err := os.Pipe()
-			st.Must(t, err)
-			return []int{int(st.Keep(t, r).Fd()), int(st.Keep(t, w).Fd())}
-		}, fresh, "sealed at its size"},
-		"flood": {func(t *testing.T) (fds []int) {
-			for range 3 * handover.MaxFiles {
-				fds = append(fds, good(t)...)
-			}
-			return fds
-		}, fresh, "more descriptors"},
+		"no such slot":  {frame(kindPooled, 0, 100, maxSlots), "in buffer 4"},
+		"overrun":       {frame(kindPooled, 0, 2*large, 0), "missing or smaller"},
+		"over limit":    {frame(kindPooled, 0, 1<<32-1, 0), "where this end accepts"},
+		"short frame":   {frame(kindPooled, 0, 100), "unexpected frame"},
+		"dropped pool":  {append(frame(kindInvite, 0, 1), frame(kindPooled, 0, 100, 0)...), "unexpected frame"},
+		"first release": {frame(2, 0, 100, 0), "unexpected frame"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			st.CheckLeaks(t)
-			a, b := pair(t, shm, Config{})
-			for _, fd := range c.files(t) {
-				st.Must(t, a.out.files.SendFile(fd))
-			}
+			a, b := warmPair(t, shm)
 			inject(t, a, c.frame)
 			st.WantText(t, receiveError(b), c.want, "faulty or hostile")
 			st.WantText(t, receiveError(b), c.want)
 		})
 	}
+}
 
-	t.Run("holes punched later", func(t *testing.T) {
-		st.CheckLeaks(t)
-		a, b := pair(t, shm, Config{})
-		fd := good(t)[0]
-		st.Must(t, a.out.files.SendFile(fd))
-		inject(t, a, fresh)
-		st.Must(t, expect(b, make([]byte, 100)))
-		st.WantAny(t, unix.Fallocate(fd, unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, 0, size), syscall.EPERM)
-	})
+func TestPoolMustBeEarned(t *testing.T) {
+	st.CheckLeaks(t)
+	a, b := pair(t, shm, Config{})
+	pass(t, a, b, large)
+	a.out.pooling.lastMiss = time.Now()
+	st.Equal(t, "invited", a.out.invite(MaxSize, MaxSize), true)
+	pass(t, a, b, large)
+	st.Equal(t, "the receiver dialed", b.in.inlet != nil, false)
 }
 
 func TestOutOfDescriptors(t *testing.T) {
 	st.CheckLeaks(t)
 	a, b := pair(t, shm, Config{})
-	st.Must(t, b.Send(make([]byte, large)))
 	var usual syscall.Rlimit
 	st.Must(t, syscall.Getrlimit(syscall.RLIMIT_NOFILE, &usual))
 	st.Must(t, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: 3, Max: usual.Max}))
 	defer syscall.Setrlimit(syscall.RLIMIT_NOFILE, &usual) //nolint:errcheck // it was the limit before
-	pass(t, a, b, large)
-	st.Equal(t, "paths", a.Stats().Sent, Paths{Copied: 1})
-	st.WantText(t, receiveError(a), "raise ulimit -n")
+	neverPools(t, a, b)
 }
 
-// A spy notes the regions that a sender exposes.
-type spy struct {
-	handover.Remote
-	region handover.Region
+func TestNoCommandPerMessage(t *testing.T) {
+	st.CheckLeaks(t)
+	m := model.Start(t)
+	l := st.Loopback(st.RDMA)
+	a, b := warmPair(t, l)
+	before, paths := m.Counters(), a.Stats().Sent
+	const messages = 20
+	for i := range messages {
+		p := st.Bytes(i, large)
+		st.Must(t, cmp.Or(a.Send(p), build(a, p, 0, Draft.Send), expect(b, p), expect(b, p)))
+	}
+	after := m.Counters()
+	st.Equal(t, "paths", a.Stats().Sent.since(paths), Paths{Pulled: 2 * messages})
+	st.Equal(t, "registrations and other commands", after.Commands-before.Commands, 0)
+	st.Equal(t, "regions", after.Live.MRs, before.Live.MRs)
 }
 
-func (s *spy) Expose(p []byte) (r handover.Region, n int, revoke func(), err error) {
-	s.region, n, revoke, err = s.Remote.Expose(p)
-	return s.region, n, revoke, err
-}
-
-func testKeys(t *testing.T, l st.Link) {
-	t.Run("revoked", func(t *testing.T) {
-		st.CheckLeaks(t)
-		a, b := pair(t, l, Config{})
-		spy := &spy{Remote: a.out.remote}
-		a.out.remote = spy
-		locked := func() uint64 { return a.NetConn().(*transport.Conn).Stats().LockedBytes }
-		rings, p := locked(), st.Bytes(1, large)
-		sending := st.Go(func() error { return a.Send(p) })
-		_, err := b.NetConn().(*transport.Conn).Peek(plainHeader + remoteBody)
-		st.Must(t, err)
-		st.Equal(t, "locked while exposed", locked(), rings+large)
-		st.Must(t, cmp.Or(expect(b, p), sending.Wait(t)))
-		st.Equal(t, "locked afterwards", locked(), rings)
-
-		stolen := make([]byte, 64)
-		_, err = b.in.remote.Pull(stolen, spy.region)
-		st.WantAny(t, err, syscall.ECONNRESET)
-		st.Equal(t, "bytes read with the old key", [64]byte(stolen), [64]byte{})
-	})
-	t.Run("invented", func(t *testing.T) {
-		st.CheckLeaks(t)
-		a, b := pair(t, l, Config{})
-		inject(t, a, frame(kindRemote, 0, MaxSize, 0xbad, 0, 0))
-		st.WantAny(t, receiveError(b), syscall.ECONNRESET)
-		st.Equal(t, "bytes allocated", cap(b.in.assembly.bytes), firstBuffer)
-	})
-}
-
-func TestKeysOnModel(t *testing.T) {
-	model.Start(t)
-	testKeys(t, st.Loopback(st.RDMA))
-}
-
-func TestLabKeys(t *testing.T) {
-	labtest.Need(t)
-	testKeys(t, st.Lab())
+// The pool's queue pair fails or falls silent, while the stream's own keeps working.
+func TestRemotePathLost(t *testing.T) {
+	for name, harm := range map[string]func(*model.Model, uint32){
+		"failed": (*model.Model).FailQP,
+		"silent": func(m *model.Model, qp uint32) { m.SilenceQP(qp, true) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			st.CheckLeaks(t)
+			m := model.Start(t)
+			l := st.Loopback(st.RDMA)
+			a, b := warmPair(t, l)
+			before := a.Stats().Sent
+			st.Must(t, a.Send(st.Bytes(1, large)))
+			qps := m.QPs()
+			harm(m, qps[len(qps)-1].Number)
+			sending := st.Go(func() error { return build(a, st.Bytes(2, large), 0, Draft.Send) })
+			st.Eventually(t, "the sender to give up its pool", func() bool { return len(m.QPs()) < len(qps) })
+			st.Must(t, cmp.Or(expect(b, st.Bytes(1, large)), expect(b, st.Bytes(2, large)), sending.Wait(t)))
+			st.Equal(t, "paths", a.Stats().Sent.since(before), Paths{Pulled: 1, Copied: 1})
+			a.out.pooling.notBefore = time.Time{}
+			warm(t, l, a, b, large)
+		})
+	}
 }
 
 func TestShortOfLockedMemory(t *testing.T) {
 	st.CheckLeaks(t)
 	m := model.Start(t)
-	a, b := pair(t, st.Loopback(st.RDMA), Config{})
-	rings := int(m.Counters().Live.LockedBytes)
-
-	m.SetLockedLimit(rings + 700<<10)
-	pass(t, a, b, 4<<20)
-	st.Equal(t, "paths with little", a.Stats().Sent, Paths{Pulled: 1})
-
-	m.SetLockedLimit(rings)
+	l := st.Loopback(st.RDMA)
+	a, b := pair(t, l, Config{})
+	rings := m.Counters().Live.LockedBytes
+	m.SetLockedLimit(int(rings) + 1<<20)
+	st.Eventually(t, "the receiver to give up", func() bool {
+		pass(t, a, b, large)
+		if in := b.in.inlet; in != nil {
+			in.mu.Lock()
+			defer in.mu.Unlock()
+			return in.ended
+		}
+		return false
+	})
 	pass(t, a, b, large)
-	st.Equal(t, "paths with none", a.Stats().Sent, Paths{Pulled: 1, Copied: 1})
-
-	m.SetLockedLimit(0)
-	sending := st.Go(func() error { return a.Send(st.Bytes(1, large)) })
-	_, err := b.NetConn().(*transport.Conn).Peek(plainHeader + remoteBody)
-	st.Must(t, err)
-	m.SetLockedLimit(rings)
-	st.WantAny(t, receiveError(b), verbs.ErrLockedMemory)
-	m.SetLockedLimit(0)
-	st.Must(t, cmp.Or(expect(b, st.Bytes(1, large)), sending.Wait(t)))
+	st.Equal(t, "messages by RDMA", a.Stats().Sent.Pulled, 0)
+	st.Eventually(t, "the memory to be unpinned", func() bool { return m.Counters().Live.LockedBytes == rings })
 }

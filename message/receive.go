@@ -9,13 +9,21 @@ import (
 	"sync/atomic"
 
 	"github.com/cespare/xxhash/v2"
-
-	"github.com/ringlane/ringlane/message/internal/pool"
 )
 
 // lookahead bounds the bytes borrowed at once. They go back to the sender
 // together, so more would make it wait for room.
 const lookahead = 32 << 10
+
+// The garbage collector cannot free a ring or a shared buffer, so a message that
+// lies in one keeps it for good if the program closes the connection without
+// releasing that message. Such messages are therefore copied where that is cheap.
+const (
+	// firstCopies is how many receives copy, unless the program calls Release before.
+	firstCopies = 8
+	// smallCopy is the size up to which Receive always copies.
+	smallCopy = 512
+)
 
 // A receiver is the incoming direction.
 type receiver struct {
@@ -30,16 +38,21 @@ type receiver struct {
 	lastLease uint64
 	window    []byte // on loan from the stream
 	taken     int    // bytes of window that have been dealt with
-	shared    pool.Pool
-	slot      int // one more than the slot on loan from shared, or 0
+	copies    int    // receives left that copy
+	private   []byte // holds the copies
+	holding   home   // where the lent messages lie
+	lastLarge int    // the size of the last message that the stream carried in pieces
+	invited   *invitation
+	inlet     *inlet
 	heap      heap
 	assembly  assembly
 	err       error // once set, nothing more is received
 	_         [64]byte
 }
 
-// A Message is a received message, read where it lies. It may be copied; once
-// it has been released, all copies give [ErrReleased].
+// A Message is a handle to a received message. It is valid until it is released,
+// by [Message.Release] or by the next receive. The handle may be copied; after the
+// release, every copy returns [ErrReleased].
 type Message struct {
 	conn  *Conn
 	lease uint64
@@ -49,7 +62,8 @@ type Message struct {
 	_ uint64
 }
 
-// Bytes returns the message's contents, which the caller may also modify.
+// Bytes returns the message's contents. The caller may modify them, but must not
+// use them after the message has been released.
 func (m Message) Bytes() ([]byte, error) {
 	if m.conn == nil || m.conn.in.lease.Load() != m.lease {
 		return nil, ErrReleased
@@ -60,7 +74,8 @@ func (m Message) Bytes() ([]byte, error) {
 // Len returns the message's size, even after its release.
 func (m Message) Len() int { return len(m.bytes) }
 
-// Release gives back the message, and all that came in the same batch.
+// Release lets the connection reuse the message's memory. It also releases the
+// other messages of the same batch. It works after [Conn.Close] too.
 func (m Message) Release() error {
 	if _, err := m.Bytes(); err != nil { // without waiting for a Receive that is blocked
 		return err
@@ -72,23 +87,25 @@ func (m Message) Release() error {
 	if r.lease.Load() != m.lease {
 		return ErrReleased
 	}
+	r.copies = 0
 	r.release()
 	r.discard()
 	return nil
 }
 
-// Receive releases the last message, waits for the next and lends it. After the
-// peer's last message it returns [io.EOF]; if the stream ends within one, the
-// error matches [io.ErrUnexpectedEOF].
+// Receive releases the previous message, then waits for the next one and returns
+// it. After the peer's last message it returns [io.EOF]. If the stream ends in
+// the middle of a message, the error matches [io.ErrUnexpectedEOF].
 func (c *Conn) Receive() (Message, error) {
 	var one [1]Message
 	_, err := c.ReceiveBatch(one[:])
 	return one[0], err
 }
 
-// ReceiveBatch is like Receive, but also lends what has arrived behind the
-// first message. It returns how many it stored, which is 0 only with an error
-// or an empty slice. They are released together.
+// ReceiveBatch is like [Conn.Receive], but after the first message it also stores
+// those that have already arrived, up to len(messages). It returns how many it
+// stored, which is 0 only if there is an error or messages is empty. The messages
+// of a batch are released together.
 func (c *Conn) ReceiveBatch(messages []Message) (int, error) {
 	r := c.in
 	r.mu.Lock()
@@ -97,6 +114,7 @@ func (c *Conn) ReceiveBatch(messages []Message) (int, error) {
 	if len(messages) == 0 {
 		return 0, nil
 	}
+	r.holding = inRing
 	p, err := r.next()
 	if err != nil {
 		return 0, r.opError("read", err)
@@ -104,7 +122,31 @@ func (c *Conn) ReceiveBatch(messages []Message) (int, error) {
 	r.lastLease++
 	r.lease.Store(r.lastLease)
 	messages[0] = Message{conn: c, lease: r.lastLease, bytes: p}
-	return 1 + r.takeInWindow(c, messages[1:]), nil
+	n := 1
+	if r.holding == inRing {
+		n += r.takeInWindow(c, messages[1:])
+		if r.copies > 0 || n == 1 && len(p) <= smallCopy {
+			r.copyOut(messages[:n])
+		}
+	}
+	if r.copies > 0 || r.holding == inPool {
+		r.copies = max(r.copies-1, 0)
+		r.discard()
+	}
+	return n, nil
+}
+
+// copyOut moves messages from the window to Go memory.
+func (r *receiver) copyOut(messages []Message) {
+	b := r.private[:0]
+	for i := range messages {
+		at := len(b)
+		b = append(b, messages[i].bytes...)
+		messages[i].bytes = b[at:len(b):len(b)]
+	}
+	if r.holding = inCopy; cap(b) <= 2*smallCopy {
+		r.private = b
+	}
 }
 
 // release takes back the lent messages. Those in the window stay there until
@@ -114,11 +156,14 @@ func (r *receiver) release() {
 		return
 	}
 	r.lease.Store(0)
-	r.heap.release()
-	if r.slot != 0 {
-		r.shared.Release(r.slot - 1)
-		r.slot = 0
-		r.discard() // the sender may be waiting for the buffer
+	switch r.holding {
+	case inHeap:
+		r.heap.release(r.lastLarge)
+	case inPool:
+		r.inlet.release()
+	}
+	if r.invited != nil && r.copies == 0 && !r.closed.Load() {
+		r.answer()
 	}
 	if r.closed.Load() {
 		r.free()
@@ -224,7 +269,7 @@ func (r *receiver) readFrame() (message []byte, sum uint64, err error) {
 			return nil, 0, r.fail(violation("a frame of kind %d with %d bytes", h.kind, h.length))
 		}
 	case r.assembly.begun || h.flags&flagMore != 0 || uint64(h.length) > uint64(min(r.maxLoan-r.header, r.limit)):
-		return nil, 0, r.beginPiece(h, h.length, r.header)
+		return nil, 0, r.beginPiece(h)
 	}
 	if b, err = r.peek(r.header + int(h.length)); err != nil {
 		return nil, 0, err
@@ -234,13 +279,14 @@ func (r *receiver) readFrame() (message []byte, sum uint64, err error) {
 	case h.kind == kindBytes:
 		r.taken += len(b)
 		return body, h.sum, nil
-	case h.kind == kindShared && r.files != nil && len(body) >= sharedBody && !r.assembly.begun:
+	case h.kind == kindPooled && r.inlet != nil && len(body) >= pooledBody && !r.assembly.begun:
 		r.taken += len(b)
-		message, err = r.borrowShared(h, wire.Uint32(body), wire.Uint32(body[4:]))
+		message, err = r.borrow(wire.Uint32(body), wire.Uint32(body[4:]))
 		return message, h.sum, err
-	case h.kind == kindRemote && r.remote != nil && len(body) >= remoteBody:
-		r.assembly.region.Key, r.assembly.region.Address = wire.Uint32(body[4:]), wire.Uint64(body[8:])
-		return nil, 0, r.beginPiece(h, wire.Uint32(body), len(b))
+	case h.kind == kindInvite && len(body) >= invitePrefix && !r.assembly.begun:
+		r.taken += len(b)
+		r.noteInvitation(body)
+		return nil, 0, errIncomplete
 	case h.kind >= kindOptional:
 		r.taken += len(b)
 		return nil, 0, errIncomplete
@@ -248,19 +294,19 @@ func (r *receiver) readFrame() (message []byte, sum uint64, err error) {
 	return nil, 0, r.fail(violation("an unexpected frame of kind %d with %d bytes", h.kind, h.length))
 }
 
-// settleForClose keeps messages that were received from counting as unread,
-// which would reset the peer. It does not wait for a Receive in progress.
+// settleForClose ends the loan of the window, unless a message lies in it. The
+// stream counts bytes on loan as read, so they cause no reset either way. It does
+// not wait for a Receive in progress.
 func (r *receiver) settleForClose() {
-	if !r.mu.TryLock() {
-		return
-	}
-	defer r.mu.Unlock()
-	if r.link != nil {
-		r.link.CountAsRead(r.taken)
-	} else {
-		r.discard() // with no ring, a lent message is Go memory that only a Receive overwrites
+	if r.mu.TryLock() {
+		defer r.mu.Unlock()
+		if !r.lendsWindow() {
+			r.discard()
+		}
 	}
 }
+
+func (r *receiver) lendsWindow() bool { return r.lease.Load() != 0 && r.holding == inRing }
 
 func (r *receiver) close() {
 	r.mu.Lock()
@@ -270,14 +316,14 @@ func (r *receiver) close() {
 
 // free gives back all the memory of a closed receiver that no message is using.
 func (r *receiver) free() {
-	if r.lease.Load() == 0 {
-		if r.slot != 0 { // it failed its checksum
-			r.shared.Release(r.slot - 1)
-			r.slot = 0
-		}
+	if !r.lendsWindow() {
 		r.window, r.taken, r.assembly = nil, 0, assembly{}
-		r.heap.release()
 		_, _ = r.stream.Discard(0) // ends the loan, and reports the Close
 	}
-	r.shared.Clear()
+	if r.lease.Load() == 0 || r.holding != inPool {
+		r.dropInlet()
+	} else {
+		r.inlet.cancel()
+	}
+	r.heap.close()
 }

@@ -1,76 +1,94 @@
 package message
 
 import (
+	"bytes"
 	"fmt"
 	"io"
 	"syscall"
 
-	"github.com/ringlane/ringlane/internal/handover"
-	"github.com/ringlane/ringlane/message/internal/pool"
+	"github.com/ringlane/ringlane/internal/side"
 )
 
-// firstBuffer is all that a peer can make us allocate without sending anything.
-// From there a buffer doubles each time that it is full.
-const firstBuffer = 64 << 10
+// A peer can make us allocate firstBuffer bytes without sending anything. A
+// buffer that is full grows by a factor of up to growth.
+const (
+	firstBuffer = 64 << 10
+	growth      = 8
+)
 
-// An assembly is a message that arrives in pieces, perhaps over several calls.
+// An assembly is a message that the stream carries in pieces, perhaps over several calls.
 type assembly struct {
-	begun  bool
-	pulled bool
-	bytes  []byte
+	begun bool
+	bytes []byte
 
 	inPiece bool
 	header  header // of the current piece
 	left    int
-	region  handover.Region // the rest of a remote piece
-	frame   int             // bytes to discard once that has been pulled
+}
+
+// An invitation is a pool that the sender has offered.
+type invitation struct {
+	capacity uint32
+	side     []byte
 }
 
 func (r *receiver) tooLarge(size uint64) error {
 	return r.fail(fmt.Errorf("the peer sent %d bytes where this end accepts %d (it is faulty or hostile): %w", size, r.limit, syscall.EMSGSIZE))
 }
 
-func (r *receiver) borrowShared(h header, size, slot uint32) ([]byte, error) {
+// noteInvitation drops the pool, which no later frame names, and keeps the offer of a new one.
+func (r *receiver) noteInvitation(body []byte) {
+	r.dropInlet()
+	r.invited, r.lastLarge = &invitation{wire.Uint32(body), bytes.Clone(body[invitePrefix:])}, 0
+}
+
+// answer takes up the invitation, if the connection and the message after it allow that.
+func (r *receiver) answer() {
+	offer := r.invited
+	r.invited = nil
+	if offer.capacity == 0 || offer.capacity > uint32(largestPool(r.lastLarge)) {
+		return
+	}
+	place, err := side.Locate(r.conn)
+	if err != nil {
+		return
+	}
+	if guest, err := place.Accept(offer.side); err == nil {
+		r.inlet = newInlet(guest, int(offer.capacity))
+	}
+}
+
+func (r *receiver) dropInlet() {
+	if r.inlet != nil {
+		r.inlet.close()
+		r.inlet = nil
+	}
+}
+
+func (r *receiver) borrow(size, slot uint32) ([]byte, error) {
 	if uint64(size) > uint64(r.limit) {
 		return nil, r.tooLarge(uint64(size))
 	}
-	if slot >= pool.Slots {
-		return nil, r.fail(violation("a message in buffer %d", slot))
-	}
-	if h.flags&flagNew != 0 {
-		fd, err := r.files.ReceiveFile()
-		if err == nil {
-			err = r.shared.Adopt(int(slot), fd, r.limit)
-		}
-		if err != nil {
-			return nil, r.fail(err)
-		}
-	}
-	p, ok := r.shared.Borrow(int(slot), int(size))
+	p, ok := r.inlet.borrow(slot, size)
 	if !ok {
-		return nil, r.fail(violation("a message of %d bytes in a buffer that is missing or smaller", size))
+		return nil, r.fail(violation("a message of %d bytes in buffer %d, which is missing or smaller", size, slot))
 	}
-	r.slot = int(slot) + 1
-	r.paths.shared.Add(1)
+	r.holding = inPool
+	r.paths.countPooled(r.inlet.link)
 	return p, nil
 }
 
-// beginPiece notes a piece of the given size, whose frame, or header if the
-// bytes follow in the stream, is next in the window.
-func (r *receiver) beginPiece(h header, size uint32, frame int) error {
+// beginPiece notes a piece whose header is next in the window.
+func (r *receiver) beginPiece(h header) error {
 	a := &r.assembly
-	if total := uint64(len(a.bytes)) + uint64(size); total > uint64(r.limit) {
+	if total := uint64(len(a.bytes)) + uint64(h.length); total > uint64(r.limit) {
 		return r.tooLarge(total)
 	}
 	if !a.begun {
 		a.begun, a.bytes = true, r.heap.take()
 	}
-	a.inPiece, a.header, a.left = true, h, int(size)
-	if h.kind == kindRemote {
-		a.pulled, a.frame = true, frame // reading it would tell the peer to revoke the key
-	} else {
-		r.taken += frame
-	}
+	a.inPiece, a.header, a.left = true, h, int(h.length)
+	r.taken += r.header
 	r.discard()
 	return errIncomplete
 }
@@ -81,37 +99,35 @@ func (r *receiver) finishPiece() (message []byte, sum uint64, err error) {
 	for a.left > 0 {
 		have := len(a.bytes)
 		if have == cap(a.bytes) {
-			most := have + a.left
+			final := have + a.left
 			if more {
-				most = r.limit
+				final = r.limit
 			}
-			a.bytes = r.heap.grow(a.bytes, min(max(2*have, firstBuffer), most))
+			a.bytes = r.heap.grow(a.bytes, nextCapacity(have, final))
 		}
-		n, err := r.fetch(a.bytes[have:min(cap(a.bytes), have+a.left)])
+		n, err := r.stream.Read(a.bytes[have:min(cap(a.bytes), have+a.left)])
 		if a.bytes, a.left = a.bytes[:have+n], a.left-n; err != nil && a.left > 0 {
+			if err == io.EOF {
+				err = io.ErrUnexpectedEOF
+			}
 			return nil, 0, err
 		}
 	}
-	if a.inPiece = false; a.header.kind == kindRemote {
-		_, _ = r.stream.Discard(a.frame) // it has been peeked
-		r.remote.Acknowledge()
-	}
-	if more {
+	if a.inPiece = false; more {
 		return nil, 0, errIncomplete
 	}
-	r.paths.countPieces(a.pulled)
+	r.paths.copied.Add(1)
 	message, sum = a.bytes[:len(a.bytes):len(a.bytes)], a.header.sum
+	r.holding, r.lastLarge = inHeap, len(message)
 	*a = assembly{}
 	return message, sum, nil
 }
 
-// fetch gets the next bytes of the current piece.
-func (r *receiver) fetch(p []byte) (n int, err error) {
-	if a := &r.assembly; a.header.kind == kindRemote {
-		n, err = r.remote.Pull(p, a.region)
-		a.region.Address += uint64(n)
-	} else if n, err = r.stream.Read(p); err == io.EOF {
-		err = io.ErrUnexpectedEOF
+// nextCapacity returns what a full buffer grows to. The steps are counted back
+// from the final size, so that together they copy only a seventh of it.
+func nextCapacity(have, final int) int {
+	for final > firstBuffer && (final+growth-1)/growth > have {
+		final = (final + growth - 1) / growth
 	}
-	return n, err
+	return final
 }

@@ -14,9 +14,12 @@ import (
 	st "github.com/ringlane/ringlane/internal/testing/streamtest"
 )
 
-func TestMain(m *testing.M) { proctest.Main(m) }
+func TestMain(m *testing.M) {
+	idleAfter.Store(int64(time.Hour)) // so that a busy host does not cost a test its pool
+	proctest.Main(m)
+}
 
-// large is more than any default ring holds, and than the least that is pulled.
+// large is more than any default ring holds, and than minRemote.
 const large = 600_001
 
 // cases are run on every link.
@@ -37,6 +40,9 @@ var cases = map[string]func(*testing.T, st.Link){
 	"ThroughProxy":        testThroughProxy,
 	"ForeignPeer":         testForeignPeer,
 	"BetweenProcesses":    testBetweenProcesses,
+	"AnswerAndExit":       testAnswerAndExit,
+	"CloseAfterSend":      testCloseAfterSend,
+	"ReceiveThenClose":    testReceiveThenClose,
 	"SenderExits":         testSenderExits,
 	"NoOtherConnsBytes":   testNoOtherConnsBytes,
 	"AnnouncedSizeIsFree": testAnnouncedSizeIsFree,
@@ -116,7 +122,7 @@ func pass(t testing.TB, from, to *Conn, n int) {
 	st.Must(t, sending.Wait(t))
 }
 
-// pathsOn returns the counts for n large messages on a link.
+// pathsOn returns the counts for n large messages on a link, once it has its pool.
 func pathsOn(l st.Link, n uint64) Paths {
 	switch l.Name {
 	case st.SHM:
@@ -125,6 +131,28 @@ func pathsOn(l st.Link, n uint64) Paths {
 		return Paths{Pulled: n}
 	}
 	return Paths{Copied: n}
+}
+
+func (p Paths) since(q Paths) Paths {
+	return Paths{p.Shared - q.Shared, p.Pulled - q.Pulled, p.Copied - q.Copied}
+}
+
+// warm passes messages of n bytes until one goes through a pool, on a link that has them.
+func warm(t testing.TB, l st.Link, from, to *Conn, n int) {
+	t.Helper()
+	st.Eventually(t, "a pool", func() bool {
+		before := to.Stats().Received
+		pass(t, from, to, n)
+		return to.Stats().Received.since(before) == pathsOn(l, 1)
+	})
+}
+
+// warmPair returns two ends, of which the first has a pool for large messages.
+func warmPair(t testing.TB, l st.Link) (a, b *Conn) {
+	t.Helper()
+	a, b = pair(t, l, Config{})
+	warm(t, l, a, b, large)
+	return a, b
 }
 
 // inject writes frames, or anything else, past the sender.
@@ -162,6 +190,16 @@ func TestOverTLS(t *testing.T) {
 	server, client := tlsConfigs()
 	a, b := openBoth(t, tls.Client(x, client), tls.Server(y, server), Config{}, Config{})
 	pass(t, a, b, 5)
-	pass(t, b, a, large)
-	st.Equal(t, "paths", b.Stats().Sent, Paths{Copied: 1})
+	neverPools(t, b, a)
+	st.Equal(t, "a pool was offered", b.out.pooling.outlet != nil, false)
+}
+
+// neverPools checks that a run of large messages goes through the stream.
+func neverPools(t *testing.T, a, b *Conn) {
+	t.Helper()
+	for range 4 {
+		pass(t, a, b, large)
+	}
+	st.Equal(t, "the receiver dialed", b.in.inlet != nil, false)
+	st.Equal(t, "paths", a.Stats().Sent, Paths{Copied: 4})
 }

@@ -12,8 +12,6 @@ import (
 	"time"
 
 	"github.com/cespare/xxhash/v2"
-
-	"github.com/ringlane/ringlane/message/internal/pool"
 )
 
 // batchWindow is how much of the ring a batch fills before it is published.
@@ -27,34 +25,40 @@ type sender struct {
 	paths pathCounters
 	lease atomic.Uint64 // odd while a draft is open; stored with mu held
 
-	mu     sync.Mutex
-	window []byte // on loan from the stream
-	queued int    // bytes of complete frames in window
-	draft  space
-	shared pool.Pool
-	heap   heap
-	err    error // once set, nothing more is sent
-	_      [64]byte
+	sweeping sync.Mutex // held by a sweep, so that Close can tell one from a blocked send
+
+	mu      sync.Mutex
+	window  []byte // on loan from the stream
+	queued  int    // bytes of complete frames in window
+	draft   space
+	pooling pooling
+	heap    heap
+	err     error // once set, nothing more is sent
+	_       [64]byte
 }
 
 // A space holds a message while it is built.
 type space struct {
 	bytes []byte
 	home  home
-	slot  int // in the shared pool
+	slot  int // in the pool
 }
 
+// A home is where the bytes of a draft or a message lie.
 type home uint8
 
 const (
 	inRing home = iota
-	inShared
+	inPool
 	inHeap
+	inCopy
 )
 
-// Send sends a copy of p, after anything queued. It waits while the peer has no
-// room; a message too large for the ring may wait until the peer receives it.
-// Above [Conn.MaxSend] nothing is sent, and the error matches [syscall.EMSGSIZE].
+// Send sends the bytes of p as one message, after any that are queued. The caller
+// may reuse p when Send returns. Like a Write, it blocks while the peer is too far behind.
+//
+// If p is longer than [Conn.MaxSend], nothing is sent and the error matches
+// [syscall.EMSGSIZE].
 func (c *Conn) Send(p []byte) error {
 	return c.sending(func(s *sender) error {
 		if err := s.add(p, 0); err != nil {
@@ -64,8 +68,9 @@ func (c *Conn) Send(p []byte) error {
 	})
 }
 
-// SendBatch is Send for each message in turn, but publishes many at a time,
-// which is several times faster for small ones. If any is too large, none is sent.
+// SendBatch sends the messages in order, as [Conn.Send] would. It passes many to
+// the connection at once, which is several times faster for small ones. If any
+// message is too large, none is sent.
 func (c *Conn) SendBatch(messages [][]byte) error {
 	return c.sending(func(s *sender) error {
 		total := 0
@@ -90,8 +95,11 @@ func (c *Conn) SendBatch(messages [][]byte) error {
 // Flush sends the messages that [Draft.Queue] has held back.
 func (c *Conn) Flush() error { return c.sending((*sender).flush) }
 
-// Reserve opens a draft of n bytes to build a message in, waiting as Send does.
-// They hold zeros or stale bytes of this connection.
+// Reserve returns a draft of n bytes, in which the caller builds a message that
+// can then be sent without being copied. It blocks as [Conn.Send] does. The bytes
+// hold zeros or earlier data of this connection.
+//
+// Until the draft is sent, queued or cancelled, other sends fail with [ErrDraftOpen].
 func (c *Conn) Reserve(n int) (d Draft, err error) {
 	err = c.sending(func(s *sender) (err error) {
 		if s.draft, err = s.reserve(n); err == nil {
@@ -130,7 +138,7 @@ type Draft struct {
 	bytes []byte
 }
 
-// Bytes returns the space to fill.
+// Bytes returns the space to fill. It must not be used after the draft has ended.
 func (d Draft) Bytes() ([]byte, error) {
 	if d.conn == nil || d.conn.out.lease.Load() != d.lease {
 		return nil, ErrReleased
@@ -138,14 +146,14 @@ func (d Draft) Bytes() ([]byte, error) {
 	return d.bytes, nil
 }
 
-// Send sends the draft's first n bytes as a message, after anything queued.
-// Unless n is out of range, the draft ends even if that fails.
+// Send sends the draft's first n bytes as a message, after any that are queued.
+// It ends the draft even if sending fails, unless n is out of range.
 func (d Draft) Send(n int) error {
 	return d.end(n, func(s *sender) error { return cmp.Or(s.finish(n), s.flush()) })
 }
 
-// Queue is like Send, but may hold the message back until [Conn.Flush] or the
-// next Send, so that a batch built in place is published at once.
+// Queue is like [Draft.Send], but may hold the message back until [Conn.Flush] or
+// the next Send. That lets many small drafts go to the peer together.
 func (d Draft) Queue(n int) error {
 	return d.end(n, func(s *sender) error { return s.finish(n) })
 }
@@ -210,7 +218,7 @@ func (s *sender) add(p []byte, window int) error {
 		return s.tooLarge(len(p))
 	}
 	if len(p) > s.maxInPlace() {
-		return s.sendLarge(p)
+		return s.sendLarge(p, len(p))
 	}
 	body, err := s.room(len(p), window)
 	if err == nil {
@@ -253,12 +261,13 @@ func (s *sender) reserve(n int) (space, error) {
 // finish queues the first n bytes of the draft, or sends them if they are not in the ring.
 func (s *sender) finish(n int) error {
 	switch p := s.draft.bytes[:n]; s.draft.home {
-	case inShared:
-		shared := s.draft
-		s.draft = space{}
-		return s.sendShared(shared.slot, p)
+	case inPool:
+		return s.sendPooled(s.draft.slot, p)
 	case inHeap:
-		return s.sendPieces(p)
+		if n <= s.maxInPlace() {
+			return s.add(p, 0)
+		}
+		return s.sendLarge(p, len(s.draft.bytes))
 	default:
 		s.queue(header{length: uint32(n), kind: kindBytes, sum: s.sum(p)})
 		return nil
@@ -266,10 +275,9 @@ func (s *sender) finish(n int) error {
 }
 
 func (s *sender) dropDraft() {
-	if s.draft.home == inShared {
-		s.shared.Release(s.draft.slot)
+	if s.draft.home == inHeap {
+		s.heap.release(len(s.draft.bytes))
 	}
-	s.heap.release()
 	s.draft = space{}
 }
 
@@ -312,7 +320,10 @@ func (s *sender) flush() error {
 
 // flushForClose does not wait for a call in progress, which Close is to wake.
 func (s *sender) flushForClose() error {
-	if !s.mu.TryLock() {
+	s.sweeping.Lock()
+	idle := s.mu.TryLock()
+	s.sweeping.Unlock()
+	if !idle {
 		return nil
 	}
 	defer s.mu.Unlock()
@@ -335,7 +346,10 @@ func (s *sender) close() (err error) {
 
 // free gives back all the memory of a closed sender that no draft is using.
 func (s *sender) free() {
-	s.shared.Clear()
+	if s.draft.home != inPool {
+		s.dropPool()
+	}
+	s.heap.close()
 	if !s.drafting() {
 		s.window, s.queued = nil, 0
 		_ = s.stream.Commit(0) // ends the loan, and reports the Close

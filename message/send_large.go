@@ -1,25 +1,35 @@
 package message
 
-// minPull is the size below which registering memory and waiting for the
-// receiver cost more than copying through the ring.
-const minPull = 256 << 10
+import (
+	"time"
 
-// takeShared returns a shared buffer, or a space with no bytes if there is none to be had.
-func (s *sender) takeShared(n int) (space, error) {
-	if err := s.flush(); err != nil || s.files == nil {
-		return space{}, err
-	}
-	slot, bytes, err := s.shared.Take(n, s.files)
-	return space{bytes, inShared, slot}, s.fail(err)
+	"github.com/ringlane/ringlane/internal/side"
+	"github.com/ringlane/ringlane/transport"
+)
+
+// After a pool has failed, the next invitation waits. The wait doubles each time.
+const (
+	firstBackoff = time.Second
+	maxBackoff   = time.Minute
+)
+
+// pooling is a sender's pool, and what decides when it has one.
+type pooling struct {
+	outlet *outlet
+	needed bool // since the last sweep
+
+	lastMiss  time.Time // of the last large message that no pool could hold
+	notBefore time.Time
+	backoff   time.Duration
 }
 
 func (s *sender) reserveLarge(n int) (space, error) {
-	shared, err := s.takeShared(n)
+	slot, ok, err := s.takeSlot(n)
 	if err != nil {
 		return space{}, err
 	}
-	if shared.bytes != nil {
-		return shared, nil
+	if ok {
+		return space{s.pooling.outlet.buffer(slot)[:n:n], inPool, slot}, nil
 	}
 	b := s.heap.take()
 	if cap(b) < n {
@@ -28,97 +38,154 @@ func (s *sender) reserveLarge(n int) (space, error) {
 	return space{bytes: b[:n:n], home: inHeap}, nil
 }
 
-func (s *sender) sendLarge(p []byte) error {
-	shared, err := s.takeShared(len(p))
+// sendLarge sends p, which is part of a draft of the given size, or else all of it.
+func (s *sender) sendLarge(p []byte, reserved int) error {
+	slot, ok, err := s.takeSlot(len(p))
 	if err != nil {
 		return err
 	}
-	if shared.bytes == nil {
-		return s.sendPieces(p)
+	if o := s.pooling.outlet; o == nil || o.capacity < capacityFor(len(p), reserved) {
+		defer func() { s.pooling.lastMiss = time.Now() }()
+		if s.invite(len(p), reserved) {
+			ok = false
+		}
 	}
-	copy(shared.bytes, p)
-	return s.sendShared(shared.slot, shared.bytes)
+	if ok {
+		return s.sendPooled(slot, p)
+	}
+	return s.sendCopied(p)
 }
 
-// sendShared hands over p, the start of a slot's buffer, and ends its loan.
-func (s *sender) sendShared(slot int, p []byte) error {
-	// The frame's place comes first, so that no file is sent without its frame.
-	body, err := s.room(sharedBody, 0)
+// takeSlot finds a free buffer of the pool for n bytes, if there is one.
+func (s *sender) takeSlot(n int) (slot int, ok bool, err error) {
+	if err := s.flush(); err != nil {
+		return 0, false, err
+	}
+	o := s.pooling.outlet
+	if o == nil || n > o.capacity || o.link == transport.LinkRDMA && n < minRemote {
+		return 0, false, nil
+	}
+	s.pooling.needed = s.pooling.needed || needs(n, o.capacity)
+	slot, ok, err = o.take(n)
 	if err != nil {
-		s.shared.Release(slot)
+		s.poolFailed()
+	}
+	return slot, ok, nil
+}
+
+// sendPooled sends p by way of a buffer of the pool, in which it may lie already.
+func (s *sender) sendPooled(slot int, p []byte) error {
+	o, sum := s.pooling.outlet, s.sum(p)
+	if o.put(slot, p) != nil {
+		defer s.poolFailed() // which unmaps p
+		return s.sendCopied(p)
+	}
+	body, err := s.room(pooledBody, 0)
+	if err != nil {
 		return err
-	}
-	isNew, err := s.shared.Pass(slot, s.files)
-	if err != nil { // such as too many descriptors in flight
-		defer s.shared.Release(slot)
-		return s.sendPieces(p)
-	}
-	h := header{length: sharedBody, kind: kindShared, sum: s.sum(p)}
-	if isNew {
-		h.flags = flagNew
 	}
 	wire.PutUint32(body, uint32(len(p)))
 	wire.PutUint32(body[4:], uint32(slot))
-	s.queue(h)
+	s.queue(header{length: pooledBody, kind: kindPooled, sum: sum})
 	if err = s.flush(); err == nil {
-		s.paths.shared.Add(1)
+		s.paths.countPooled(o.link)
+		s.pooling.backoff = 0
 	}
-	s.shared.Sent(slot, s.files.Written())
 	return err
 }
 
-// sendPieces has the peer pull as much of p as can be exposed, and copies the rest.
-func (s *sender) sendPieces(p []byte) error {
-	sum, size := s.sum(p), len(p)
-	for s.remote != nil && size >= minPull && len(p) > 0 {
-		n, err := s.offer(p, sum)
-		if err != nil {
-			return s.fail(err)
-		}
-		if n == 0 {
-			break
-		}
-		p = p[n:]
+// sendCopied sends p through the stream.
+func (s *sender) sendCopied(p []byte) error {
+	if len(p) <= s.maxInPlace() {
+		return s.add(p, 0)
 	}
-	if len(p) > 0 || size == 0 {
-		if _, err := s.room(0, 0); err != nil {
-			return err
-		}
-		header{length: uint32(len(p)), kind: kindBytes, sum: sum}.put(s.window[s.queued:][:s.header])
-		s.queued += s.header // the body follows outside the window
-		if err := s.flush(); err != nil {
-			return err
-		}
-		if _, err := s.stream.Write(p); err != nil {
-			return s.fail(err)
-		}
+	if _, err := s.room(0, 0); err != nil {
+		return err
 	}
-	s.paths.countPieces(len(p) < size)
+	header{length: uint32(len(p)), kind: kindBytes, sum: s.sum(p)}.put(s.window[s.queued:][:s.header])
+	s.queued += s.header // the body follows outside the window
+	if err := s.flush(); err != nil {
+		return err
+	}
+	if _, err := s.stream.Write(p); err != nil {
+		return s.fail(err)
+	}
+	s.paths.copied.Add(1)
 	return nil
 }
 
-// offer exposes a prefix of p until the peer has pulled it, and returns its
-// length: 0 if no memory could be locked.
-func (s *sender) offer(p []byte, sum uint64) (int, error) {
-	body, err := s.room(remoteBody, 0)
+func capacityFor(n, reserved int) int { return min(roundUp(int64(reserved)), largestPool(n)) }
+
+// invite is called for a message of n bytes that no pool is large enough for. If
+// another such message was sent just before, it drops the pool, starts a new one,
+// queues the invitation and returns true.
+func (s *sender) invite(n, reserved int) bool {
+	if !s.pools {
+		return false
+	}
+	state, now := &s.pooling, time.Now()
+	if now.Sub(state.lastMiss) > idleTime() || now.Before(state.notBefore) {
+		return false
+	}
+	place, err := side.Locate(s.conn)
+	if err != nil || place.Link == transport.LinkRDMA && n < minRemote {
+		return false
+	}
+	s.dropPool()
+	capacity := capacityFor(n, reserved)
+	o, invitation, err := newOutlet(place, capacity, s.stopped)
 	if err != nil {
-		return 0, err
+		s.poolFailed()
+		return true
 	}
-	region, n, revoke, err := s.remote.Expose(p)
-	if err != nil {
-		return 0, nil //nolint:nilerr // the bytes can still go through the ring
+	state.outlet, state.needed = o, true
+	o.sweeps = time.AfterFunc(time.Hour, func() { s.sweep(o) })
+	o.sweeps.Reset(idleTime())                                            // only now, since the sweep reads the field
+	if body, err := s.room(invitePrefix+len(invitation), 0); err == nil { // or else the message fails too
+		wire.PutUint32(body, uint32(capacity))
+		copy(body[invitePrefix:], invitation)
+		s.queue(header{length: uint32(len(body)), kind: kindInvite})
 	}
-	defer revoke()
-	h := header{length: remoteBody, kind: kindRemote, sum: sum}
-	if n < len(p) {
-		h.flags = flagMore
+	return true
+}
+
+// stopped returns an error once the connection is closed or its write deadline
+// has passed. Nothing may be queued.
+func (s *sender) stopped() error {
+	_, err := s.stream.Write(nil)
+	return err
+}
+
+func (s *sender) poolFailed() {
+	s.dropPool()
+	state := &s.pooling
+	state.backoff = min(max(2*state.backoff, firstBackoff), maxBackoff)
+	state.notBefore = time.Now().Add(state.backoff)
+}
+
+func (s *sender) dropPool() {
+	if state := &s.pooling; state.outlet != nil {
+		state.outlet.close()
+		state.outlet.sweeps.Stop()
+		state.outlet = nil
 	}
-	wire.PutUint32(body, uint32(n))
-	wire.PutUint32(body[4:], region.Key)
-	wire.PutUint64(body[8:], region.Address)
-	s.queue(h)
-	if err := s.flush(); err != nil {
-		return 0, err
+}
+
+// sweep drops the pool if no message has needed it since the last sweep.
+func (s *sender) sweep(o *outlet) {
+	s.sweeping.Lock()
+	defer s.sweeping.Unlock()
+	if !s.mu.TryLock() {
+		o.sweeps.Reset(idleTime())
+		return
 	}
-	return n, s.remote.AwaitRead(s.remote.Written())
+	defer s.mu.Unlock()
+	switch state := &s.pooling; {
+	case state.outlet != o:
+	case state.needed || s.draft.home == inPool:
+		state.needed = false
+		o.sweeps.Reset(idleTime())
+	default:
+		s.dropPool()
+	}
 }

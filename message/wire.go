@@ -12,7 +12,7 @@ var wire = binary.LittleEndian
 // bits; what a reader does not know, it ignores.
 //
 //	0 magic   4 version   6 length of the hello   8 features
-//	12 largest message accepted   16 nonce   24 the link's token
+//	12 largest message accepted   16 nonce   24 zero
 const (
 	magic        = "RLms"
 	version      = 1
@@ -24,15 +24,18 @@ const (
 type features uint32
 
 const (
-	featureChecksum features = 1 << iota // in force if either side sets it
-	featureShared                        // these two, if both do and the tokens match
-	featureRemote
+	// featureChecksum is in force if either side sets it.
+	featureChecksum features = 1
+	// featurePools says that kindInvite and kindPooled are understood. Bits 2 and
+	// 4, and kinds 2 and 3, are the first release's way to move large messages.
+	// It uses them only with a peer that sets those bits.
+	featurePools features = 8
 )
 
 type hello struct {
-	features     features
-	maxSize      uint32
-	nonce, token uint64
+	features features
+	maxSize  uint32
+	nonce    uint64
 }
 
 func (h hello) encode() []byte {
@@ -41,7 +44,7 @@ func (h hello) encode() []byte {
 	b = wire.AppendUint32(b, uint32(h.features))
 	b = wire.AppendUint32(b, h.maxSize)
 	b = wire.AppendUint64(b, h.nonce)
-	return wire.AppendUint64(b, h.token)
+	return wire.AppendUint64(b, 0)
 }
 
 // helloLength checks the prefix of a hello.
@@ -60,7 +63,7 @@ func helloLength(b []byte) (int, error) {
 }
 
 func parseHello(b []byte) hello {
-	return hello{features(wire.Uint32(b[8:])), wire.Uint32(b[12:]), wire.Uint64(b[16:]), wire.Uint64(b[24:])}
+	return hello{features(wire.Uint32(b[8:])), wire.Uint32(b[12:]), wire.Uint64(b[16:])}
 }
 
 // Frames follow. Each is a header and a body.
@@ -77,23 +80,22 @@ type kind uint8
 const (
 	// kindBytes has a message, or a piece of one, as its body.
 	kindBytes kind = 1
-	// kindShared names a message in a shared buffer: 0 size, 4 slot.
-	kindShared kind = 2
-	// kindRemote names a piece in the sender's memory: 0 size, 4 key, 8 address.
-	kindRemote kind = 3
+	// kindInvite replaces the buffer pool: 0 size of each buffer, 4 the invitation
+	// to a side channel. It comes just before a large message.
+	kindInvite kind = 4
+	// kindPooled names a message in the pool: 0 size, 4 number of its buffer.
+	kindPooled kind = 5
 	// kindOptional and above are skipped by a reader that does not know them.
 	kindOptional kind = 0x80
 
-	sharedBody = 8
-	remoteBody = 16
+	invitePrefix = 4
+	pooledBody   = 8
 	// maxControlBody bounds the body of every kind but kindBytes.
 	maxControlBody = 4096
 )
 
-const (
-	flagMore = 1 << iota // another piece of the message follows
-	flagNew              // the slot's file has just been sent
-)
+// flagMore says that another piece of the message follows.
+const flagMore = 1
 
 type header struct {
 	length uint32

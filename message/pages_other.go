@@ -1,0 +1,6 @@
+//go:build !linux
+
+package message
+
+func prepare([]byte)      {}
+func discardPages([]byte) {}
