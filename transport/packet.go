@@ -60,7 +60,7 @@ type PacketStats struct {
 	Strays      uint64 // dropped: meant for another port or group, or without a usable header
 	Looped      uint64 // dropped: the device's own echo of a datagram sent to the group
 	Failed      uint64 // sends and receives that the device completed with an error
-	Resolutions uint64 // SIDR requests made
+	Resolutions uint64 // look-ups that sent a SIDR request
 }
 
 var errNoReservation = errors.New("nothing is reserved (call Reserve before each Commit)")

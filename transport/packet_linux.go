@@ -49,7 +49,7 @@ func (cfg *PacketConfig) ud() ud.Config {
 		WriteBuffer:    cmp.Or(cfg.WriteBuffer, 256<<10),
 		NoPorts:        cfg.NoPorts,
 		ResolveTimeout: cmp.Or(cfg.ResolveTimeout, 10*time.Second),
-		PeerLifetime:   cmp.Or(cfg.PeerLifetime, 5*time.Second),
+		PeerLifetime:   max(cmp.Or(cfg.PeerLifetime, 5*time.Second), 100*time.Millisecond),
 		MaxPeers:       cmp.Or(cfg.MaxPeers, 4096),
 	}
 }

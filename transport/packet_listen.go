@@ -17,8 +17,8 @@ import (
 
 // PacketConfig holds the options of a [PacketConn]. The zero value works.
 type PacketConfig struct {
-	// Interface carries multicast, and on "ud" also chooses the device for a
-	// wildcard address. Nil leaves the choice to the system.
+	// Interface carries multicast, and on "ud" also confines a wildcard address
+	// to that interface's device. Nil leaves the choice to the system.
 	Interface *net.Interface
 	// HopLimit is the time to live of multicast datagrams, up to 255. Zero means
 	// 1, which keeps them on the local network.
@@ -42,10 +42,11 @@ type PacketConfig struct {
 	// ResolveTimeout bounds one look-up of a "ud" destination. Zero means 10 s.
 	ResolveTimeout time.Duration
 	// PeerLifetime is how long "ud" trusts what it knows of a silent peer, and so
-	// how long datagrams can go astray after that peer restarts. Zero means 5 s.
+	// how long datagrams can go astray after that peer restarts. Zero means 5 s,
+	// and less than 100 ms counts as 100 ms.
 	PeerLifetime time.Duration
-	// MaxPeers bounds the peers that "ud" remembers; the least recently used is
-	// forgotten first. Zero means 4,096.
+	// MaxPeers bounds the peers that "ud" remembers for each device port; the least
+	// recently used is forgotten first. Zero means 4,096.
 	MaxPeers int
 }
 

@@ -111,6 +111,14 @@ func (r packetRig) strangers() {
 		r.check(errors.Join(err, wcs[0].Err()))
 	}
 	dest, port := ah.Dest(service.QPN, cm.UDQKey), uint32(packetAddr(c).Port())
+	strays := uint64(1)
+	if r.ip.IsLoopback() { // the model's port has a second address
+		elsewhere := service.AH
+		elsewhere.DGID = r.ip.Next().As16()
+		to := made[*verbs.AH](r)(pd.CreateAH(elsewhere)).Dest(service.QPN, cm.UDQKey)
+		complete(qp.PostSend([]verbs.SendWR{{Op: verbs.OpSendImm, Imm: 1<<16 | port, Inline: []byte("another GID"), Dest: to}}))
+		strays++
+	}
 	for _, wr := range []verbs.SendWR{
 		{Op: verbs.OpSendImm, Imm: 1<<16 | port, Inline: []byte("another Q_Key"), Dest: ah.Dest(service.QPN, cm.UDQKey+1)},
 		{Op: verbs.OpSendImm, Imm: 1<<16 | port ^ 1, Inline: []byte("another port"), Dest: dest},
@@ -119,7 +127,7 @@ func (r packetRig) strangers() {
 		complete(qp.PostSend([]verbs.SendWR{wr}))
 	}
 	from := r.expect(c, "no ports")
-	if s := c.Stats(); s.Strays != 1 || from.Addr() != r.ip {
+	if s := c.Stats(); s.Strays != strays || from.Addr() != r.ip {
 		r.Errorf("from %v; %+v", from, s)
 	}
 	_, err = qp.PostRecv([]verbs.RecvWR{{SGL: []verbs.SGE{mr.SGE(0, 8192)}}})
@@ -147,7 +155,8 @@ func TestLabPacketNoDevice(t *testing.T) {
 func TestPacketUDHostFaults(t *testing.T) {
 	leaktest.Check(t)
 	r, m := modelRig(t)
-	c, sink := r.listen(), r.listen()
+	r.listen()
+	r.listen()
 
 	// Every step of the set-up that locks memory fails in turn, and leaves nothing.
 	before := m.Counters().Live
@@ -162,15 +171,6 @@ func TestPacketUDHostFaults(t *testing.T) {
 			t.Fatalf("with %d bytes: %+v, and before: %+v", limit, m.Counters().Live, before)
 		}
 	}
-
-	r.send(c, "x", packetAddr(sink))
-	errs, count := blockedReads(c)
-	m.Unplug()
-	for range count {
-		r.fails(<-errs, verbs.ErrDeviceRemoved)
-	}
-	_, err := c.WriteTo(nil, sink.LocalAddr())
-	r.fails(err, verbs.ErrDeviceRemoved)
 }
 
 func TestPacketUDBatchIsNotHeldByALookup(t *testing.T) {
@@ -202,10 +202,20 @@ func TestLabPacketDeviceRemoval(t *testing.T) {
 	c := r.join(netip.AddrPortFrom(r.group, 7400), transport.PacketConfig{})
 	errs, count := blockedReads(c)
 	labtest.Self.Restore(t) // deletes the device and makes it anew
-	for range count {
-		r.fails(<-errs, verbs.ErrDeviceRemoved)
+	sender := r.listen()
+	for start := time.Now(); count > 0; {
+		r.send(sender, "still a member", netip.AddrPortFrom(r.group, 7400))
+		select {
+		case err := <-errs:
+			r.check(err)
+			count--
+		case <-time.After(50 * time.Millisecond):
+			if time.Since(start) > packetPatience {
+				t.Fatal("the reads did not go on with the new device")
+			}
+		}
 	}
-	r.answer()
+	r.insist(sender, c, "to its own port")
 }
 
 // packetEcho answers datagrams on a port, or in a group. After "bye" it answers

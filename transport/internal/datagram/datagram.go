@@ -30,6 +30,8 @@ type Link interface {
 	Read(b []byte) (Packet, error)
 	Write(b []byte, to netip.AddrPort) error
 
+	// ReadMsg is Read with the control messages and flags of recvmsg.
+	ReadMsg(b, oob []byte) (p Packet, oobn, flags int, err error)
 	ReadBatch(ps []Packet) (int, error)
 	BorrowBatch(ps []Packet) (int, error)
 	WriteBatch(ps []Packet) (int, error)

@@ -131,6 +131,7 @@ func (ctx *context) createAH(req abi.CreateAH, c *call) (resp abi.CreateAHResp, 
 	copy(c.out[1], abi.Bytes(&driver))
 	p.users++
 	ctx.dev.counts.Live.AHs++
+	ctx.dev.counts.AddressHandles++
 	return abi.CreateAHResp{AHHandle: ctx.objects.add(&ah{pd: p})}, nil
 }
 

@@ -74,6 +74,7 @@ type Counters struct {
 
 	FirmwareCommands uint64
 	Registrations    uint64 // of memory regions
+	AddressHandles   uint64 // created
 	Modifications    uint64 // of queue pairs
 	Arms             uint64 // requests for a completion event; a repeat of the last one may not count
 

@@ -3,6 +3,8 @@
 package ud
 
 import (
+	"context"
+	"os"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -59,4 +61,27 @@ func (d *deadline) done() <-chan struct{} {
 		}
 	}
 	return d.c
+}
+
+// check returns why a call must fail at once, if it must.
+func (d *deadline) check(life context.Context) error {
+	if life.Err() != nil {
+		return context.Cause(life)
+	}
+	if d.expired.Load() {
+		return os.ErrDeadlineExceeded
+	}
+	return nil
+}
+
+// await sleeps until c is ready, or the call must fail.
+func (d *deadline) await(life context.Context, c <-chan struct{}) error {
+	select {
+	case <-c:
+		return nil
+	case <-d.done():
+		return os.ErrDeadlineExceeded
+	case <-life.Done():
+		return context.Cause(life)
+	}
 }

@@ -29,14 +29,14 @@ type handleSet struct {
 }
 
 // newHandle returns a handle with one reference.
-func (l *Link) newHandle(path verbs.AHAttr, member *cm.ID) (*handle, error) {
-	set := &l.peers.handles
+func (a *attachment) newHandle(path verbs.AHAttr, member *cm.ID) (*handle, error) {
+	set := &a.peers.handles
 	set.mu.RLock()
 	defer set.mu.RUnlock()
 	if set.end {
 		return nil, net.ErrClosed
 	}
-	ah, err := l.pd.CreateAH(path)
+	ah, err := a.pd.CreateAH(path)
 	if err != nil {
 		return nil, err
 	}

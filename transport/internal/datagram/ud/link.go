@@ -1,11 +1,16 @@
 //go:build linux
 
-// Package ud is the datagram link over an RDMA unreliable-datagram queue pair.
+// Package ud is the datagram link over RDMA unreliable-datagram queue pairs.
 //
 // UD addresses queue pairs, where callers use IP addresses and ports. Three things
 // bridge that: a listener in the connection manager's UDP port space tells others
 // our queue pair (SIDR); the immediate data of each datagram carries both ports;
 // and a table of peers remembers what look-ups and arrivals have shown.
+//
+// A queue pair lives on one port of one device. So a Link (link.go) has an
+// attachment (attachment.go) for each port that it uses, and replaces one whose
+// device or address goes away (follow.go). A write chooses an attachment, finds the
+// peer (route.go) and posts (send.go). A read takes from every attachment (receive.go).
 //
 // Buffers are Go memory, so that a lent slice stays valid whatever is closed.
 package ud
@@ -13,24 +18,17 @@ package ud
 import (
 	"context"
 	"errors"
-	"fmt"
-	"io"
 	"net"
 	"net/netip"
-	"os"
-	"slices"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
 	"github.com/ringlane/ringlane/cm"
+	"github.com/ringlane/ringlane/internal/wait"
 	"github.com/ringlane/ringlane/transport/internal/datagram"
-	"github.com/ringlane/ringlane/verbs"
 )
-
-// largestMTU sizes every buffer, whatever the port's MTU is now: on Linux 6.1 a
-// datagram longer than its receive buffer fails the queue pair.
-const largestMTU = 4096
 
 // Config holds the options of transport.PacketConfig that apply to UD, with
 // defaults filled in.
@@ -44,45 +42,37 @@ type Config struct {
 	MaxPeers                int
 }
 
-// Link is a UD queue pair with an address. It implements datagram.Link.
-//
-// Locks are taken in this order: a queue's turn, rx.mu, tx.mu, peers.mu.
+// Link is a local address and port on RDMA devices. It implements datagram.Link.
 type Link struct {
 	cfg      Config
 	born     time.Time
 	counters datagram.Counters
+	channel  *cm.Channel
+	want     netip.Addr     // the address that the caller asked for; a wildcard for a group's member
+	group    netip.AddrPort // that the link receives, if any
+	local    netip.AddrPort // as first bound
 
-	channel *cm.Channel
-	member  *cm.ID // ties the link to its device and joins groups, which a listener cannot
-	device  *verbs.Context
-	port    uint8
-	roce    bool
-	pd      *verbs.PD
-	qp      *verbs.QP
-	ready   verbs.QPAttr // what brings the queue pair back from a reset
-	objects []io.Closer  // in the order they were made
+	life       context.Context // ends, with the cause, at Close or when the link fails
+	end        context.CancelCauseFunc
+	background sync.WaitGroup // follow, and answers that wait for an attachment
+	shutDown   func() error
 
-	local netip.AddrPort // as bound; the address may be a wildcard
-	self  netip.AddrPort // the same with the member's address
-	zone  string         // of link-local peers
-	group membership
+	attached atomic.Pointer[attachments]
+	changed  chan struct{} // wakes follow
+	stale    atomic.Bool   // the listener must be made anew
+	mu       sync.Mutex    // held to change attached, and guards listener
+	listener *cm.ID
 
-	rx    receiver
-	tx    sender
-	peers peers
+	readDeadline, writeDeadline deadline
 
-	life     context.Context // ends, with the cause, at Close or when the link fails
-	end      context.CancelCauseFunc
-	lookups  sync.WaitGroup
-	waker    sync.WaitGroup
-	shutDown func() error
-}
+	reading  sync.Mutex // held by a reader throughout; guards the next two
+	waiter   wait.Waiter
+	next     int // the attachment to read first
+	policy   *wait.Policy
+	arrivals chan struct{}
 
-// membership is the group that a link receives, if any.
-type membership struct {
-	addr        netip.AddrPort
-	handle      *handle
-	gid, source verbs.GID // the group's, and the one that we send to it from
+	reserved   []byte // the caller serialises Reserve and Commit
+	reservedOn *attachment
 }
 
 // Listen opens a link on a local address.
@@ -104,188 +94,32 @@ func open(ctx context.Context, local, group netip.AddrPort, cfg Config) (_ *Link
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
-	l := &Link{cfg: cfg, born: time.Now()}
-	l.life, l.end = context.WithCancelCause(context.Background())
-	l.peers.init()
+	l := &Link{
+		cfg: cfg, born: time.Now(), want: local.Addr(), local: local, group: group,
+		changed: make(chan struct{}, 1), arrivals: make(chan struct{}, 1),
+	}
+	l.attached.Store(new(attachments))
+	if l.policy, err = wait.NewPolicy(wait.Adaptive, wait.Cores{}); err != nil {
+		return nil, err
+	}
+	l.waiter = l.policy.Waiter(arrival{l})
 	if l.channel, err = cm.Open(); err != nil {
+		l.policy.Close()
 		return nil, err
 	}
-	defer func() {
-		if err != nil {
-			_ = l.release() // the first error says more
-		}
-	}()
-	if err := l.chooseDevice(local.Addr(), group); err != nil {
+	l.life, l.end = context.WithCancelCause(context.Background())
+	l.shutDown = sync.OnceValue(l.release)
+	if err := l.start(ctx); err != nil {
+		_ = l.Close() // the first error says more
 		return nil, err
 	}
-	if err := l.createQueues(); err != nil {
-		return nil, err
-	}
-	if group.IsValid() {
-		if err := l.join(ctx, group); err != nil {
-			return nil, err
-		}
-		local = netip.AddrPortFrom(l.self.Addr(), 0)
-	}
-	if err := l.listen(local); err != nil {
-		return nil, err
-	}
-	// A link that fails lets go at once: the removal of a device waits for that.
-	l.shutDown = sync.OnceValue(l.finish)
+	l.background.Go(l.follow)
 	context.AfterFunc(l.life, func() { _ = l.shutDown() })
 	return l, nil
 }
 
 func (l *Link) newID(h cm.Handler) (*cm.ID, error) {
 	return l.channel.NewID(cm.Config{PortSpace: cm.PortSpaceUDP, Handler: h})
-}
-
-// keep notes an object for release, if it was made.
-func keep[T io.Closer](l *Link, create func() (T, error)) (T, error) {
-	object, err := create()
-	if err == nil {
-		l.objects = append(l.objects, object)
-	}
-	return object, err
-}
-
-func (l *Link) createQueues() error {
-	port, err := l.device.QueryPort(l.port)
-	if err != nil {
-		return err
-	}
-	l.roce, l.peers.mtu = port.LinkLayer == verbs.Ethernet, port.ActiveMTU.Bytes()
-	if l.pd, err = keep(l, l.device.AllocPD); err != nil {
-		return err
-	}
-	events, err := keep(l, l.device.CreateCompChannel)
-	if err != nil {
-		return err
-	}
-	if err := l.rx.create(l, events, l.cfg.ReadBuffer, verbs.GRHSize); err != nil {
-		return err
-	}
-	if err := l.tx.create(l, events, l.cfg.WriteBuffer, 0); err != nil {
-		return err
-	}
-	l.qp, err = l.pd.CreateQP(verbs.QPConfig{
-		Type: verbs.UD, SendCQ: l.tx.cq, RecvCQ: l.rx.cq, SignalAll: true,
-		Cap: verbs.QPCap{MaxSendWR: l.tx.slots, MaxRecvWR: l.rx.slots},
-	})
-	if err != nil {
-		return err
-	}
-	if err := l.member.AttachQP(l.qp, cm.QPConfig{}); err != nil {
-		return err
-	}
-	if l.ready, _, err = l.member.InitQPAttr(verbs.StateInit); err != nil {
-		return err
-	}
-	l.ready.QKey = cm.UDQKey
-	l.tx.init()
-	if err := l.initReceiver(); err != nil {
-		return err
-	}
-	l.waker.Go(func() { l.wakeWaiters(events) })
-	return nil
-}
-
-// wakeWaiters passes completion events on. Callers could wait on the channel
-// themselves, but not with deadlines and without allocating.
-func (l *Link) wakeWaiters(events *verbs.CompChannel) {
-	for {
-		cq, err := events.Wait(context.Background())
-		if err != nil {
-			l.end(fmt.Errorf("%w (close the connection and open another)", err))
-			return
-		}
-		wake := l.rx.wake
-		if cq == l.tx.cq {
-			wake = l.tx.wake
-		}
-		select {
-		case wake <- struct{}{}:
-		default:
-		}
-	}
-}
-
-func (l *Link) join(ctx context.Context, addr netip.AddrPort) error {
-	ctx, cancel := context.WithTimeout(ctx, l.cfg.ResolveTimeout)
-	defer cancel()
-	group, err := l.member.Join(ctx, cm.IP(addr), cm.FullMember)
-	if err != nil {
-		return err
-	}
-	source, err := l.device.QueryGID(l.port, int(group.AH().SGIDIndex))
-	if err != nil {
-		return err
-	}
-	l.group = membership{addr: addr, gid: group.AH().DGID, source: source.GID}
-	l.group.handle, err = l.newHandle(l.groupPath(group), nil)
-	return err
-}
-
-func (l *Link) groupPath(g *cm.Group) verbs.AHAttr {
-	path := g.AH()
-	path.HopLimit = uint8(l.cfg.HopLimit)
-	return path
-}
-
-// memberEvent ends a link whose group is lost, since it would wait for ever.
-func (l *Link) memberEvent(e cm.Event) {
-	if e.Type == cm.EventMulticastError || e.Type == cm.EventChannelError {
-		l.end(fmt.Errorf("%w (close the connection and open another)", errors.Join(syscall.ENETRESET, e.Err)))
-	}
-}
-
-// revive brings back a queue pair that has failed. A device fails it for faults
-// that UDP shrugs off, such as a full transmit queue or a link that went down. A
-// reset keeps its number and its groups, so peers notice only the lost datagrams.
-// The caller holds neither queue's mu.
-func (l *Link) revive() error {
-	l.rx.mu.Lock()
-	defer l.rx.mu.Unlock()
-	l.tx.mu.Lock()
-	defer l.tx.mu.Unlock()
-	attr, err := l.qp.Query()
-	if err != nil || attr.State == verbs.StateRTS {
-		return err
-	}
-	if err := l.qp.Modify(verbs.QPAttr{State: verbs.StateReset}, verbs.AttrState); err != nil {
-		return err
-	}
-	if err := errors.Join(l.rx.drain(), l.tx.drain()); err != nil {
-		return err
-	}
-	l.abandonSends()
-	if err := l.qp.Activate(l.ready); err != nil {
-		return err
-	}
-	return l.postAll()
-}
-
-// usable returns why a call in one direction must fail at once, if it must.
-func (l *Link) usable(d *deadline) error {
-	if l.life.Err() != nil {
-		return context.Cause(l.life)
-	}
-	if d.expired.Load() {
-		return os.ErrDeadlineExceeded
-	}
-	return nil
-}
-
-// await sleeps until c is ready, or the call must fail.
-func (l *Link) await(c <-chan struct{}, d *deadline) error {
-	select {
-	case <-c:
-		return nil
-	case <-d.done():
-		return os.ErrDeadlineExceeded
-	case <-l.life.Done():
-		return context.Cause(l.life)
-	}
 }
 
 func (l *Link) age() time.Duration { return time.Since(l.born) }
@@ -298,13 +132,13 @@ func (l *Link) Counters() *datagram.Counters { return &l.counters }
 
 // SetReadDeadline bounds reads.
 func (l *Link) SetReadDeadline(t time.Time) error {
-	l.rx.deadline.set(t)
+	l.readDeadline.set(t)
 	return context.Cause(l.life)
 }
 
 // SetWriteDeadline bounds writes.
 func (l *Link) SetWriteDeadline(t time.Time) error {
-	l.tx.deadline.set(t)
+	l.writeDeadline.set(t)
 	return context.Cause(l.life)
 }
 
@@ -314,31 +148,152 @@ func (l *Link) Close() error {
 	return l.shutDown()
 }
 
-func (l *Link) finish() error {
-	l.rx.turn.Lock()
-	defer l.rx.turn.Unlock()
-	l.tx.turn.Lock()
-	defer l.tx.turn.Unlock()
-	return errors.Join(l.finishSends(), l.release())
+func (l *Link) release() error {
+	l.reading.Lock()
+	defer l.reading.Unlock()
+	l.readDeadline.set(time.Time{})
+	l.writeDeadline.set(time.Time{})
+	l.mu.Lock() // whoever takes it from now on sees the end, and makes nothing
+	var errs []error
+	for _, a := range l.attached.Load().all {
+		errs = append(errs, a.close())
+	}
+	l.mu.Unlock()
+	errs = append(errs, l.channel.Close())
+	l.background.Wait()
+	l.policy.Close()
+	return errors.Join(errs...)
 }
 
-func (l *Link) release() error {
-	l.end(net.ErrClosed)
-	l.rx.deadline.set(time.Time{})
-	l.tx.deadline.set(time.Time{})
-	l.peers.mu.Lock() // whoever takes it from now on sees the end, and starts no look-up
-	l.peers.clear()
-	l.peers.mu.Unlock()
-	l.lookups.Wait()
+// Read receives one datagram into b.
+func (l *Link) Read(b []byte) (datagram.Packet, error) {
+	ps := [1]datagram.Packet{{Data: b}}
+	_, err := l.read(ps[:], false)
+	return ps[0], err
+}
 
-	errs := []error{l.channel.Close()}
-	if l.qp != nil {
-		errs = append(errs, l.qp.Close())
+// ReadMsg is Read. There are no control messages.
+func (l *Link) ReadMsg(b, _ []byte) (p datagram.Packet, oobn, flags int, err error) {
+	if p, err = l.Read(b); p.Truncated {
+		flags = syscall.MSG_TRUNC
 	}
-	l.peers.handles.closeAll()
-	for _, object := range slices.Backward(l.objects) {
-		errs = append(errs, object.Close())
+	return p, 0, flags, err
+}
+
+// ReadBatch copies datagrams out of their slots.
+func (l *Link) ReadBatch(ps []datagram.Packet) (int, error) { return l.read(ps, false) }
+
+// BorrowBatch lends the slots themselves.
+func (l *Link) BorrowBatch(ps []datagram.Packet) (int, error) { return l.read(ps, true) }
+
+// arrival is the condition that a reader polls before it sleeps.
+type arrival struct{ *Link }
+
+func (l arrival) Ready() bool {
+	for _, a := range l.attached.Load().all {
+		if a.hasArrivals() {
+			return true
+		}
 	}
-	l.waker.Wait()
-	return errors.Join(errs...)
+	return l.readDeadline.check(l.life) != nil
+}
+
+// read waits also while the link has no attachment, as a UDP socket does while its interface is gone.
+func (l *Link) read(ps []datagram.Packet, lend bool) (int, error) {
+	l.reading.Lock()
+	defer l.reading.Unlock()
+	for armed := false; ; {
+		if err := l.readDeadline.check(l.life); err != nil {
+			return 0, err
+		}
+		all := l.attached.Load().all
+		for range all {
+			l.next = (l.next + 1) % len(all)
+			if n := all[l.next].receive(ps, lend); n > 0 {
+				return n, nil
+			}
+		}
+		switch {
+		case armed: // and the loop above has looked again since
+			armed = false
+			if err := l.readDeadline.await(l.life, l.arrivals); err != nil {
+				return 0, err
+			}
+		case !l.waiter.Wait():
+			armed = true
+			for _, a := range all {
+				a.failOn(a.rx.cq.Arm())
+			}
+		}
+	}
+}
+
+// via calls send with the attachment that leads to a destination.
+func (l *Link) via(to netip.AddrPort, send func(*attachment) error) error {
+	if err := l.writeDeadline.check(l.life); err != nil {
+		return err
+	}
+	a, err := l.attached.Load().choose(to)
+	if err != nil {
+		return err
+	}
+	if err = send(a); err == nil || !l.spansPorts() {
+		return err
+	}
+	if other, ok := errors.AsType[*otherPortError](err); ok {
+		if a, err = l.attachAt(other.source); err == nil {
+			err = send(a)
+		}
+	}
+	return err
+}
+
+// Write sends one datagram.
+func (l *Link) Write(b []byte, to netip.AddrPort) error {
+	return l.via(to, func(a *attachment) error { return a.writeOne(b, to, false) })
+}
+
+// WriteBatch sends each run of datagrams that share an attachment together.
+func (l *Link) WriteBatch(ps []datagram.Packet) (sent int, err error) {
+	for sent < len(ps) && err == nil {
+		err = l.via(datagram.Unmap(ps[sent].Addr), func(a *attachment) error {
+			n, err := a.writeBatch(l.attached.Load().run(a, ps[sent:]))
+			sent += n
+			if n > 0 && errors.Is(err, errOtherPort) {
+				return nil // that datagram starts the next round
+			}
+			return err
+		})
+	}
+	return sent, err
+}
+
+// Reserve lends a slot of the first attachment.
+func (l *Link) Reserve(n int) (_ []byte, err error) {
+	if n > largestMTU {
+		return nil, datagram.TooLong(n, largestMTU)
+	}
+	if l.reservedOn, err = l.attached.Load().choose(netip.AddrPort{}); err == nil {
+		l.reserved, err = l.reservedOn.reserve()
+	}
+	if err != nil {
+		return nil, err
+	}
+	return l.reserved[:n:n], nil
+}
+
+// Commit sends the first n reserved bytes. They are copied if they leave by another attachment.
+func (l *Link) Commit(n int, to netip.AddrPort) error {
+	return l.via(to, func(a *attachment) error { return a.writeOne(l.reserved[:n], to, a == l.reservedOn) })
+}
+
+// MaxPayload returns the least MTU on the way, as far as it is known.
+func (l *Link) MaxPayload(to netip.AddrPort) (limit int, err error) {
+	err = l.via(to, func(a *attachment) error {
+		r, err := a.route(to, true)
+		r.handle.release()
+		limit = r.limit
+		return err
+	})
+	return limit, err
 }

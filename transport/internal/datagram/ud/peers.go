@@ -6,8 +6,10 @@ import (
 	"container/list"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 	"time"
 
+	"github.com/ringlane/ringlane/cm/sa"
 	"github.com/ringlane/ringlane/verbs"
 )
 
@@ -20,7 +22,9 @@ type peer struct {
 	// A peer lasts for ever if it cannot be looked up: a group, or a sender whose
 	// address is a stand-in.
 	lasting bool
-	noPorts bool // it sends no ports, so it is taken to expect none
+	lost    atomic.Bool    // a group whose membership has failed
+	path    *sa.PathRecord // on InfiniBand, what the subnet administrator last said
+	noPorts bool           // it sends no ports, so it is taken to expect none
 
 	// handle is nil until a peer that was only heard is written to. It is then made
 	// from the completion and routing header that we kept.
@@ -40,7 +44,7 @@ type peers struct {
 	lookups  map[netip.AddrPort]*lookup
 	handles  handleSet
 
-	mtu   int // our port's
+	mtu   int // see attachment.mtu
 	mtuAt time.Duration
 }
 
@@ -78,8 +82,8 @@ func (t *peers) clear() {
 
 // learn notes that a datagram has come, and returns the address to report for it.
 // port is 0 if the sender stated none.
-func (l *Link) learn(from origin, port uint16, wc *verbs.WC, grh []byte, now time.Duration) netip.AddrPort {
-	t := &l.peers
+func (a *attachment) learn(from origin, port uint16, wc *verbs.WC, grh []byte, now time.Duration) netip.AddrPort {
+	t := &a.peers
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if p := t.byOrigin[from]; p != nil && (port == 0 || port == p.addr.Port()) {
@@ -87,25 +91,31 @@ func (l *Link) learn(from origin, port uint16, wc *verbs.WC, grh []byte, now tim
 		t.byUse.MoveToFront(p.use)
 		return p.addr
 	}
-	p := &peer{origin: from, mtu: largestMTU, seen: now, lasting: port == 0 || !l.roce, noPorts: port == 0, wc: *wc}
+	p := &peer{origin: from, mtu: largestMTU, seen: now, lasting: port == 0 || !a.roce, noPorts: port == 0, wc: *wc}
 	copy(p.grh[:], grh)
 	if port == 0 {
 		port = standInPort(from.qpn)
 	}
 	p.addr = netip.AddrPortFrom(from.node, port)
-	t.add(p, l.cfg.MaxPeers)
+	t.add(p, a.cfg.MaxPeers)
 	return p.addr
 }
 
-// mtu returns our port's MTU. It is read again from time to time, because a
-// datagram above it is dropped with no error. The caller holds peers.mu.
-func (l *Link) mtu(now time.Duration) int {
-	t := &l.peers
-	if now-t.mtuAt > l.cfg.PeerLifetime {
+// mtu returns the lesser of our port's MTU and our interface's. It is read again
+// from time to time, because a datagram above it is dropped with no error. The caller holds peers.mu.
+func (a *attachment) mtu(now time.Duration) int {
+	t := &a.peers
+	if now-t.mtuAt > a.cfg.PeerLifetime {
 		t.mtuAt = now
-		if port, err := l.device.QueryPort(l.port); err == nil { // else the write will say what is wrong
-			t.mtu = port.ActiveMTU.Bytes()
+		if port, err := a.device.QueryPort(a.port); err == nil { // else the write will say what is wrong
+			t.mtu = min(port.ActiveMTU.Bytes(), interfaceMTU(a.gid))
 		}
 	}
 	return t.mtu
+}
+
+func (a *attachment) knows(addr netip.AddrPort) bool {
+	a.peers.mu.Lock()
+	defer a.peers.mu.Unlock()
+	return a.peers.byAddr[addr] != nil
 }

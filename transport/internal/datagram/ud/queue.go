@@ -17,10 +17,6 @@ const (
 // queue is what the two directions have in common: a region cut into one slot per
 // work request, and a completion queue. A request's ID is its slot's number.
 type queue struct {
-	turn     sync.Mutex // held by a caller throughout, also while it sleeps
-	deadline deadline
-	wake     chan struct{}
-
 	slots, slotSize int
 	mr              *verbs.MR
 	cq              *verbs.CQ
@@ -30,18 +26,17 @@ type queue struct {
 	sges        [maxBatch]verbs.SGE
 }
 
-func (q *queue) create(l *Link, events *verbs.CompChannel, bytes, header int) (err error) {
-	limits := l.device.Attr()
+func (q *queue) create(a *attachment, events *verbs.CompChannel, bytes, header int) (err error) {
+	limits := a.device.Attr()
 	q.slots = max(minSlots, min(bytes/largestMTU, limits.MaxQPWR/2, limits.MaxCQE/2))
 	q.slotSize = largestMTU + header
 	q.completions = make([]verbs.WC, q.slots)
-	q.wake = make(chan struct{}, 1)
-	q.mr, err = keep(l, func() (*verbs.MR, error) { return l.pd.AllocMR(q.slots*q.slotSize, verbs.LocalWrite) })
+	q.mr, err = keep(a, func() (*verbs.MR, error) { return a.pd.AllocMR(q.slots*q.slotSize, verbs.LocalWrite) })
 	if err != nil {
 		return fmt.Errorf("%w (ReadBuffer and WriteBuffer set how much is locked)", err)
 	}
-	q.cq, err = keep(l, func() (*verbs.CQ, error) {
-		return l.device.CreateCQ(verbs.CQConfig{Entries: q.slots, Channel: events})
+	q.cq, err = keep(a, func() (*verbs.CQ, error) {
+		return a.device.CreateCQ(verbs.CQConfig{Entries: q.slots, Channel: events})
 	})
 	return err
 }

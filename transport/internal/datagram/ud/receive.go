@@ -7,7 +7,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/ringlane/ringlane/internal/wait"
 	"github.com/ringlane/ringlane/transport/internal/datagram"
 	"github.com/ringlane/ringlane/verbs"
 )
@@ -15,7 +14,6 @@ import (
 // receiver is the receive queue. Each slot is posted, arrived, lent or spent.
 type receiver struct {
 	queue
-	waiter   wait.Waiter
 	posted   int
 	arrived  []verbs.WC // polled, and not yet read
 	lent     []int
@@ -23,35 +21,16 @@ type receiver struct {
 	requests [maxBatch]verbs.RecvWR
 }
 
-// arrival is the condition that a reader polls before it sleeps.
-type arrival struct{ *Link }
-
-func (a arrival) Ready() bool {
+func (a *attachment) hasArrivals() bool {
 	a.rx.mu.Lock()
 	defer a.rx.mu.Unlock()
-	return a.pollReceives() != nil || len(a.rx.arrived) > 0 || a.usable(&a.rx.deadline) != nil
-}
-
-type closeFunc func()
-
-func (f closeFunc) Close() error {
-	f()
-	return nil
-}
-
-func (l *Link) initReceiver() error {
-	policy, err := wait.NewPolicy(wait.Adaptive, wait.Cores{})
-	if err != nil {
-		return err
-	}
-	l.objects = append(l.objects, closeFunc(policy.Close))
-	l.rx.waiter = policy.Waiter(arrival{l})
-	return l.postAll()
+	a.failOn(a.pollReceives())
+	return len(a.rx.arrived) > 0 && a.life.Err() == nil
 }
 
 // postAll fills an empty receive queue.
-func (l *Link) postAll() error {
-	r := &l.rx
+func (a *attachment) postAll() error {
+	r := &a.rx
 	r.posted, r.spent = 0, r.spent[:0]
 	held := make([]bool, r.slots)
 	for _, slot := range r.lent {
@@ -65,17 +44,17 @@ func (l *Link) postAll() error {
 			r.spent = append(r.spent, slot)
 		}
 	}
-	return l.postSpent()
+	return a.postSpent()
 }
 
-func (l *Link) postSpent() error {
-	r := &l.rx
+func (a *attachment) postSpent() error {
+	r := &a.rx
 	for len(r.spent) > 0 {
 		batch := r.spent[:min(len(r.spent), maxBatch)]
 		for i, slot := range batch {
 			r.requests[i] = verbs.RecvWR{ID: uint64(slot), SGL: r.sgl(i, slot, r.slotSize)}
 		}
-		n, err := l.qp.PostRecv(r.requests[:len(batch)])
+		n, err := a.qp.PostRecv(r.requests[:len(batch)])
 		r.posted, r.spent = r.posted+n, slices.Delete(r.spent, 0, n)
 		if err != nil {
 			return err
@@ -85,77 +64,52 @@ func (l *Link) postSpent() error {
 }
 
 // pollReceives takes every completion at once, which shows whether the device ran out of slots.
-func (l *Link) pollReceives() error {
-	r := &l.rx
+func (a *attachment) pollReceives() error {
+	r := &a.rx
 	if len(r.arrived) > 0 {
 		return nil
 	}
 	n, err := r.cq.Poll(r.completions)
 	r.arrived, r.posted = r.completions[:n], r.posted-n
 	if n > 0 && r.posted == 0 && r.arrived[n-1].Status == verbs.Success {
-		l.counters.Overflows.Add(1)
+		a.link.counters.Overflows.Add(1)
 	}
 	return err
 }
 
-// Read receives one datagram into b.
-func (l *Link) Read(b []byte) (datagram.Packet, error) {
-	ps := [1]datagram.Packet{{Data: b}}
-	_, err := l.read(ps[:], false)
-	return ps[0], err
-}
-
-// ReadBatch copies datagrams out of their slots.
-func (l *Link) ReadBatch(ps []datagram.Packet) (int, error) { return l.read(ps, false) }
-
-// BorrowBatch lends up to half of the slots, so that the device keeps the others.
-func (l *Link) BorrowBatch(ps []datagram.Packet) (int, error) {
-	return l.read(ps[:min(len(ps), l.rx.slots/2)], true)
-}
-
-func (l *Link) read(ps []datagram.Packet, lend bool) (int, error) {
-	r := &l.rx
-	r.turn.Lock()
-	defer r.turn.Unlock()
-	for armed := false; ; {
-		if err := l.usable(&r.deadline); err != nil {
-			return 0, err
-		}
-		n, failed, err := l.take(ps, lend)
-		if failed {
-			err = l.revive()
-		}
-		switch {
-		case n > 0:
-			return n, nil // an error will show again
-		case err != nil:
-		case armed: // and take has looked again since
-			armed, err = false, l.await(r.wake, &r.deadline)
-		case !r.waiter.Wait():
-			armed, err = true, r.cq.Arm()
-		}
-		if err != nil {
-			return 0, err
-		}
+// receive reads what has arrived, without waiting. It lends at most half of the
+// slots, so that the device keeps the others.
+func (a *attachment) receive(ps []datagram.Packet, lend bool) int {
+	if a.life.Err() != nil {
+		return 0
 	}
+	if lend {
+		ps = ps[:min(len(ps), a.rx.slots/2)]
+	}
+	n, failed, err := a.take(ps, lend)
+	if failed {
+		err = a.revive()
+	}
+	a.failOn(err)
+	return n
 }
 
 // take ends the last loan and reads what has arrived. It also reports
 // whether a receive has failed.
-func (l *Link) take(ps []datagram.Packet, lend bool) (n int, failed bool, err error) {
-	r := &l.rx
+func (a *attachment) take(ps []datagram.Packet, lend bool) (n int, failed bool, err error) {
+	r := &a.rx
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.spent, r.lent = append(r.spent, r.lent...), r.lent[:0]
 	// Slots are posted again only afterwards, so a flood of strays cannot keep us here.
 	for n == 0 {
-		if err = l.pollReceives(); err != nil || len(r.arrived) == 0 {
+		if err = a.pollReceives(); err != nil || len(r.arrived) == 0 {
 			break
 		}
-		now := l.age()
+		now := a.link.age()
 		for ; len(r.arrived) > 0 && n < len(ps); r.arrived = r.arrived[1:] {
 			wc, slot := &r.arrived[0], int(r.arrived[0].ID)
-			payload, from := l.inspect(wc, r.slot(slot), now)
+			payload, from := a.inspect(wc, r.slot(slot), now)
 			failed = failed || wc.Status != verbs.Success
 			switch p := &ps[n]; {
 			case !from.IsValid():
@@ -173,42 +127,42 @@ func (l *Link) take(ps []datagram.Packet, lend bool) (n int, failed bool, err er
 		}
 	}
 	if err == nil {
-		err = l.postSpent()
+		err = a.postSpent()
 	}
 	return n, failed, err
 }
 
 // inspect returns a datagram's payload and sender, or no sender if it is dropped.
-func (l *Link) inspect(wc *verbs.WC, buffer []byte, now time.Duration) ([]byte, netip.AddrPort) {
+func (a *attachment) inspect(wc *verbs.WC, buffer []byte, now time.Duration) ([]byte, netip.AddrPort) {
 	if wc.Status != verbs.Success {
 		if wc.Status != verbs.Flushed {
-			l.counters.Failed.Add(1)
+			a.link.counters.Failed.Add(1)
 		}
 		return nil, netip.AddrPort{}
 	}
 	var grh verbs.GRH
 	var err error
-	if wc.Flags&verbs.WCHasGRH != 0 || l.roce {
+	if wc.Flags&verbs.WCHasGRH != 0 || a.roce {
 		grh, err = verbs.ParseGRH(buffer)
 	}
-	hasPorts := wc.Flags&verbs.WCHasImm != 0 && !l.cfg.NoPorts
+	hasPorts := wc.Flags&verbs.WCHasImm != 0 && !a.cfg.NoPorts
 	fromPort, toPort := uint16(wc.Imm>>16), uint16(wc.Imm)
 	if !hasPorts {
 		fromPort = 0
 	}
-	to, ours := grh.Dst.Addr(), l.local
-	wanted := !l.roce || ours.Addr().IsUnspecified() || to == ours.Addr().WithZone("")
+	to, ours := grh.Dst.Addr(), a.local
+	wanted := !a.roce || ours.Addr().IsUnspecified() || to == ours.Addr().WithZone("")
 	if to.IsMulticast() {
-		ours, wanted = l.group.addr, grh.Dst == l.group.gid
+		ours, wanted = a.group.addr, grh.Dst == a.group.gid
 	}
 	switch {
 	case err != nil || wc.Len < verbs.GRHSize || int(wc.Len) > len(buffer) || !wanted || hasPorts && toPort != ours.Port():
-		l.counters.Strays.Add(1)
-	case to.IsMulticast() && wc.SrcQPN == l.qp.Num() && grh.Src == l.group.source:
-		l.counters.Looped.Add(1)
+		a.link.counters.Strays.Add(1)
+	case to.IsMulticast() && wc.SrcQPN == a.qp.Num() && grh.Src == a.group.source:
+		a.link.counters.Looped.Add(1)
 	default:
-		from := origin{l.node(grh.Src, wc.SLID), wc.SrcQPN}
-		return buffer[verbs.GRHSize:wc.Len:wc.Len], l.learn(from, fromPort, wc, buffer, now)
+		from := origin{a.node(grh.Src, wc.SLID), wc.SrcQPN}
+		return buffer[verbs.GRHSize:wc.Len:wc.Len], a.learn(from, fromPort, wc, buffer, now)
 	}
 	return nil, netip.AddrPort{}
 }

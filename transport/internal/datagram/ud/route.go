@@ -3,13 +3,16 @@
 package ud
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"net/netip"
 	"syscall"
+	"time"
 
 	"github.com/ringlane/ringlane/cm"
+	"github.com/ringlane/ringlane/cm/sa"
 	"github.com/ringlane/ringlane/verbs"
 )
 
@@ -33,81 +36,90 @@ type lookup struct {
 	err  error
 }
 
-// MaxPayload returns the lesser of the two ends' MTUs, as far as they are known.
-func (l *Link) MaxPayload(to netip.AddrPort) (int, error) {
-	r, err := l.route(to, true)
-	r.handle.release()
-	return r.limit, err
+var errOtherPort = fmt.Errorf("%w: the route leaves by another RDMA port", syscall.ENETUNREACH)
+
+// otherPortError is errOtherPort with the local address that the route starts from.
+type otherPortError struct{ source netip.Addr }
+
+func (e *otherPortError) Unwrap() error { return errOtherPort }
+func (e *otherPortError) Error() string {
+	return fmt.Sprintf("%v (listen on %v, or on a wildcard address with no Interface)", errOtherPort, e.source)
 }
 
 // route returns the way to a destination, with a reference to its handle.
 //
 // UD never reports that a queue pair has gone, so what we know expires. Halfway
 // there it is renewed in the background, and a steady sender never waits.
-func (l *Link) route(to netip.AddrPort, mayWait bool) (route, error) {
+func (a *attachment) route(to netip.AddrPort, mayWait bool) (route, error) {
 	if to.Addr().IsUnspecified() { // this host, as for UDP
-		to = netip.AddrPortFrom(l.self.Addr(), to.Port())
+		to = netip.AddrPortFrom(a.self.Addr(), to.Port())
 	}
 	key, r := to, route{port: to.Port()}
 	if to.Addr().IsMulticast() {
 		key = netip.AddrPortFrom(to.Addr().WithZone(""), 0)
 	}
-	if l.cfg.NoPorts {
+	if a.cfg.NoPorts {
 		r.port = 0
 	}
-	t := &l.peers
+	t := &a.peers
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for waited := false; ; waited = true {
-		if err := l.usable(&l.tx.deadline); err != nil {
+		if err := a.usable(); err != nil {
 			return route{}, err
 		}
-		now := l.age()
-		if r.limit = l.mtu(now); key.Addr() == l.group.addr.Addr() {
-			r.handle, r.qpn = l.group.handle.hold(), verbs.MulticastQPN
+		now := a.link.age()
+		if r.limit = a.mtu(now); key.Addr() == a.group.addr.Addr() {
+			r.handle, r.qpn = a.group.handle.hold(), verbs.MulticastQPN
 			return r, nil
 		}
 		p := t.byAddr[key]
-		unknown := p == nil || !p.lasting && !waited && now-p.seen > l.cfg.PeerLifetime
+		unknown := p == nil || p.lost.Load() || !p.lasting && !waited && now-p.seen > a.cfg.PeerLifetime
 		if !mayWait && (unknown || p.handle == nil) {
 			return route{}, errMustWait
 		}
 		if unknown {
-			if err := l.awaitLookup(key); err != nil {
+			if err := a.awaitLookup(key); err != nil {
 				return route{}, err
 			}
 			continue
 		}
-		if !p.lasting && !waited && now-p.seen > l.cfg.PeerLifetime/2 {
-			l.startLookup(key)
+		if !p.lasting && !waited && now-p.seen > a.cfg.PeerLifetime/2 {
+			a.startLookup(key)
 		}
 		t.byUse.MoveToFront(p.use)
+		var err error
+		r.handle, err = a.handleOf(p)
 		if r.qpn, r.limit = p.origin.qpn, min(r.limit, p.mtu); p.noPorts {
 			r.port = 0
 		}
-		var err error
-		r.handle, err = l.handleOf(p)
 		return r, err
 	}
 }
 
 // handleOf returns a reference to p's handle, making it if need be. That can be
 // slow, so it unlocks peers.mu meanwhile.
-func (l *Link) handleOf(p *peer) (*handle, error) {
+func (a *attachment) handleOf(p *peer) (*handle, error) {
 	if p.handle != nil {
 		return p.handle.hold(), nil
 	}
-	t := &l.peers
+	t := &a.peers
 	t.mu.Unlock()
 	var h *handle
-	path, err := l.device.ReplyPath(&p.wc, p.grh[:], l.port)
+	path, err := a.device.ReplyPath(&p.wc, p.grh[:], a.port)
 	if err == nil {
-		h, err = l.newHandle(path, nil)
+		h, err = a.newHandle(path, nil)
+	}
+	mtu := largestMTU
+	if err == nil && a.roce && a.local.Addr().IsUnspecified() { // the answer may leave by another VLAN of the port
+		source, _ := a.device.QueryGID(a.port, int(path.SGIDIndex))
+		mtu = interfaceMTU(source)
 	}
 	t.mu.Lock()
+	p.mtu = min(p.mtu, mtu)
 	if err != nil {
-		if l.life.Err() != nil {
-			err = context.Cause(l.life)
+		if a.life.Err() != nil {
+			err = context.Cause(a.life)
 		}
 		return nil, err
 	}
@@ -118,14 +130,14 @@ func (l *Link) handleOf(p *peer) (*handle, error) {
 }
 
 // awaitLookup unlocks peers.mu until addr has been looked up.
-func (l *Link) awaitLookup(addr netip.AddrPort) error {
-	search := l.startLookup(addr)
+func (a *attachment) awaitLookup(addr netip.AddrPort) error {
+	search := a.startLookup(addr)
 	if search == nil {
 		return fmt.Errorf("%w: %d destinations are being looked up already (try again shortly)", syscall.ENOBUFS, maxLookups)
 	}
-	l.peers.mu.Unlock()
-	defer l.peers.mu.Lock()
-	if err := l.await(search.done, &l.tx.deadline); err != nil {
+	a.peers.mu.Unlock()
+	defer a.peers.mu.Lock()
+	if err := a.await(search.done); err != nil {
 		return err
 	}
 	return search.err
@@ -133,26 +145,30 @@ func (l *Link) awaitLookup(addr netip.AddrPort) error {
 
 // startLookup returns the look-up of addr, or nil if there are too many. The
 // caller holds peers.mu.
-func (l *Link) startLookup(addr netip.AddrPort) *lookup {
-	t := &l.peers
+func (a *attachment) startLookup(addr netip.AddrPort) *lookup {
+	t := &a.peers
 	if search := t.lookups[addr]; search != nil || len(t.lookups) >= maxLookups {
 		return search
 	}
-	search, started := &lookup{done: make(chan struct{})}, l.age()
+	search, started := &lookup{done: make(chan struct{})}, a.link.age()
 	t.lookups[addr] = search
-	l.lookups.Go(func() {
-		p, err := l.find(addr)
+	var path *sa.PathRecord
+	if old := t.byAddr[addr]; old != nil {
+		path = old.path
+	}
+	a.lookups.Go(func() {
+		p, err := a.find(addr, path)
 		t.mu.Lock()
 		defer t.mu.Unlock()
 		switch old := t.byAddr[addr]; {
-		case l.life.Err() != nil:
-			search.err = context.Cause(l.life)
+		case a.life.Err() != nil:
+			search.err = context.Cause(a.life)
 		case err == nil:
-			p.seen = l.age()
-			t.add(p, l.cfg.MaxPeers)
+			p.seen = a.link.age()
+			t.add(p, a.cfg.MaxPeers)
 		case old == nil:
 			search.err = err
-		case old.seen < started: // else it has been heard meanwhile, which is as good as an answer
+		case old.seen < started || old.lost.Load(): // else it has been heard meanwhile, which is as good as an answer
 			search.err = err
 			t.remove(old)
 		}
@@ -162,24 +178,29 @@ func (l *Link) startLookup(addr netip.AddrPort) *lookup {
 	return search
 }
 
-func (l *Link) find(addr netip.AddrPort) (p *peer, err error) {
-	ctx, cancel := context.WithTimeout(l.life, l.cfg.ResolveTimeout)
+func (a *attachment) find(addr netip.AddrPort, path *sa.PathRecord) (p *peer, err error) {
+	ctx, cancel := context.WithTimeout(a.life, a.cfg.ResolveTimeout)
 	defer cancel()
 	if addr.Addr().IsMulticast() {
-		p, err = l.findGroup(ctx, addr)
+		p, err = a.findGroup(ctx, addr)
 	} else {
-		p, err = l.findService(ctx, addr)
+		p, err = a.findService(ctx, addr, path)
 	}
 	if errors.Is(err, context.DeadlineExceeded) {
-		err = fmt.Errorf("%w: no answer within %v (check that the host is up and has an RDMA device)", syscall.EHOSTUNREACH, l.cfg.ResolveTimeout)
+		err = fmt.Errorf("%w: no answer within %v (check that the host is up and has an RDMA device)", syscall.EHOSTUNREACH, a.cfg.ResolveTimeout)
 	}
 	return p, err
 }
 
 // findGroup joins a group as a sender. Each membership has an id of its own, since
 // sends in flight may still hold an earlier one of the same group.
-func (l *Link) findGroup(ctx context.Context, addr netip.AddrPort) (p *peer, err error) {
-	id, err := l.newID(nil)
+func (a *attachment) findGroup(ctx context.Context, addr netip.AddrPort) (_ *peer, err error) {
+	p := &peer{addr: addr, origin: origin{addr.Addr(), verbs.MulticastQPN}, mtu: largestMTU, lasting: true}
+	id, err := a.link.newID(func(e cm.Event) {
+		if e.Err != nil {
+			p.lost.Store(true)
+		}
+	})
 	if err != nil {
 		return nil, err
 	}
@@ -188,47 +209,82 @@ func (l *Link) findGroup(ctx context.Context, addr netip.AddrPort) (p *peer, err
 			err = errors.Join(err, id.Close())
 		}
 	}()
-	if err := id.Bind(cm.IP(netip.AddrPortFrom(l.self.Addr(), 0))); err != nil {
+	if err := id.Bind(cm.IP(netip.AddrPortFrom(a.self.Addr(), 0))); err != nil {
 		return nil, err
 	}
 	group, err := id.Join(ctx, cm.IP(addr), cm.SendOnly)
 	if err != nil {
 		return nil, err
 	}
-	p = &peer{addr: addr, origin: origin{addr.Addr(), verbs.MulticastQPN}, mtu: largestMTU, lasting: true}
-	p.handle, err = l.newHandle(l.groupPath(group), id)
+	p.handle, err = a.newHandle(a.groupPath(group), id)
 	return p, err
 }
 
-// findService asks by SIDR which queue pair serves addr.
-func (l *Link) findService(ctx context.Context, addr netip.AddrPort) (*peer, error) {
+// firstRepeat is how long a SIDR request first waits for its answer. The kernel would
+// repeat it only after four seconds, by when writes are waiting for it.
+const firstRepeat = 500 * time.Millisecond
+
+var errRepeat = errors.New("no answer yet")
+
+// findService asks by SIDR which queue pair serves addr, ever more patiently. The
+// first two requests take a known path, if there is one, so that a peer stays
+// reachable while the subnet manager is not.
+func (a *attachment) findService(ctx context.Context, addr netip.AddrPort, path *sa.PathRecord) (*peer, error) {
+	for attempt := 0; ; attempt++ {
+		if attempt == 2 {
+			path = nil
+		}
+		if p, err := a.ask(ctx, addr, path, attempt); !errors.Is(err, errRepeat) {
+			return p, err
+		}
+	}
+}
+
+func (a *attachment) ask(ctx context.Context, addr netip.AddrPort, path *sa.PathRecord, attempt int) (*peer, error) {
 	var source cm.Addr
-	if ip := l.local.Addr(); ip.Is4() != addr.Addr().Is4() && ip != netip.IPv6Unspecified() {
+	if ip := a.local.Addr(); ip.Is4() != addr.Addr().Is4() && ip != netip.IPv6Unspecified() {
 		return nil, fmt.Errorf("%w: this connection is bound to %v (listen on an address of the destination's family)", syscall.EAFNOSUPPORT, ip)
 	} else if !ip.IsUnspecified() {
 		source = cm.IP(netip.AddrPortFrom(ip, 0))
 	}
-	id, err := l.newID(nil)
+	id, err := a.link.newID(nil)
 	if err != nil {
 		return nil, err
 	}
 	defer id.Close()
-	if err := id.Resolve(ctx, source, cm.IP(addr)); err != nil {
+	if err := id.ResolveAddr(ctx, source, cm.IP(addr)); err != nil {
 		return nil, err
 	}
-	if !l.sameDevice(id) {
-		return nil, fmt.Errorf("%w: the route does not use %s, this connection's device (listen on an address of the right one)",
-			syscall.ENETUNREACH, l.device.Device().Name)
+	if !a.samePort(id) {
+		return nil, &otherPortError{id.LocalAddr().AddrPort().Addr().Unmap()}
 	}
-	l.counters.Resolutions.Add(1)
-	service, err := id.Connect(ctx, cm.Params{})
+	if path != nil {
+		err = id.SetPath(ctx, *path)
+	} else {
+		err = id.ResolveRoute(ctx)
+	}
 	if err != nil {
 		return nil, err
 	}
-	p := &peer{addr: addr, origin: origin{l.node(service.AH.DGID, service.AH.DLID), service.QPN}, mtu: replyMTU(service.PrivateData)}
-	if paths, err := id.Paths(); err == nil && len(paths) > 0 && !l.roce { // on RoCE it is only our own port's
-		p.mtu = min(p.mtu, paths[0].MTU.Bytes())
+	if attempt == 0 {
+		a.link.counters.Resolutions.Add(1)
 	}
-	p.handle, err = l.newHandle(service.AH, nil)
+	once, cancel := context.WithTimeout(ctx, firstRepeat<<min(attempt, 4))
+	defer cancel()
+	service, err := id.Connect(once, cm.Params{})
+	if errors.Is(err, context.DeadlineExceeded) && ctx.Err() == nil {
+		return nil, errRepeat
+	} else if err != nil {
+		return nil, err
+	}
+	p := &peer{addr: addr, origin: origin{a.node(service.AH.DGID, service.AH.DLID), service.QPN}, mtu: replyMTU(service.PrivateData)}
+	// On RoCE the path's MTU is that of our own interface.
+	if paths, err := id.Paths(); err == nil && len(paths) > 0 {
+		if p.mtu = min(p.mtu, cmp.Or(paths[0].MTU.Bytes(), largestMTU)); !a.roce {
+			p.path = &paths[0]
+			p.path.Preference = 0 // Paths puts its flags there
+		}
+	}
+	p.handle, err = a.newHandle(service.AH, nil)
 	return p, err
 }

@@ -23,7 +23,23 @@ func configureSystem(s socket, ipv6, fragment bool) error {
 	return unix.SetsockoptInt(s, level, discover, unix.IP_PMTUDISC_DO) // the same value in both families
 }
 
-func pathMTU(c *net.UDPConn, ipv6 bool) (mtu int, err error) {
+// copyRouting gives a socket the options of another that can change its route.
+func copyRouting(to, from socket) error {
+	if device, _ := unix.GetsockoptString(from, unix.SOL_SOCKET, unix.SO_BINDTODEVICE); device != "" {
+		if err := unix.BindToDevice(to, device); err != nil {
+			return os.NewSyscallError("setsockopt", err)
+		}
+	}
+	for _, o := range [][2]int{{unix.SOL_SOCKET, unix.SO_MARK}, {unix.IPPROTO_IP, unix.IP_TOS}, {unix.IPPROTO_IP, unix.IP_TRANSPARENT}, {unix.IPPROTO_IP, unix.IP_FREEBIND}} {
+		if value, _ := unix.GetsockoptInt(from, o[0], o[1]); value != 0 {
+			_ = unix.SetsockoptInt(to, o[0], o[1], value) // the process may have given up the privilege since
+		}
+	}
+	return nil
+}
+
+// routeMTU asks the kernel about the route of a connected socket.
+func routeMTU(c *net.UDPConn, ipv6 bool) (mtu int, err error) {
 	level, option := unix.IPPROTO_IP, unix.IP_MTU
 	if ipv6 {
 		level, option = unix.IPPROTO_IPV6, unix.IPV6_MTU

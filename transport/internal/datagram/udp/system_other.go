@@ -36,19 +36,6 @@ func configureSystem(socket, bool, bool) error { return nil }
 
 func drops(syscall.RawConn) (uint64, error) { return 0, errors.ErrUnsupported }
 
-// pathMTU returns the MTU of the interface that c sends from.
-func pathMTU(c *net.UDPConn, _ bool) (int, error) {
-	interfaces, err := net.Interfaces()
-	if err != nil {
-		return 0, bare(err)
-	}
-	for _, ifi := range interfaces {
-		addrs, _ := ifi.Addrs() // an interface that has just gone is not ours
-		for _, a := range addrs {
-			if n, ok := a.(*net.IPNet); ok && ifi.MTU > 0 && n.IP.Equal(c.LocalAddr().(*net.UDPAddr).IP) {
-				return ifi.MTU, nil
-			}
-		}
-	}
-	return 1280, nil // the least that IPv6 allows
-}
+func routeMTU(*net.UDPConn, bool) (int, error) { return 0, errors.ErrUnsupported }
+
+func copyRouting(_, _ socket) error { return nil }

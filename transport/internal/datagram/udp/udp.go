@@ -98,12 +98,18 @@ func bare(err error) error {
 
 // Read receives one datagram into b.
 func (l *Link) Read(b []byte) (datagram.Packet, error) {
-	n, _, flags, from, err := l.ReadMsgUDPAddrPort(b, nil)
+	p, _, _, err := l.ReadMsg(b, nil)
+	return p, err
+}
+
+// ReadMsg receives one datagram into b, and its control messages into oob.
+func (l *Link) ReadMsg(b, oob []byte) (p datagram.Packet, oobn, flags int, err error) {
+	n, oobn, flags, from, err := l.ReadMsgUDPAddrPort(b, oob)
 	cut := truncated(flags, err)
 	if err != nil && !cut {
-		return datagram.Packet{}, bare(err)
+		return p, 0, 0, bare(err)
 	}
-	return datagram.Packet{Data: b[:n], Addr: datagram.Unmap(from), Truncated: cut}, nil
+	return datagram.Packet{Data: b[:n], Addr: datagram.Unmap(from), Truncated: cut}, oobn, flags, nil
 }
 
 // Write sends one datagram.
@@ -162,7 +168,9 @@ func (l *Link) MaxPayload(to netip.AddrPort) (int, error) {
 		return limit, nil
 	}
 	d := net.Dialer{Control: func(_, _ string, c syscall.RawConn) error {
-		return control(c, func(s socket) error { return setInterface(s, to.Addr().Is6(), l.cfg.Interface) })
+		return control(c, func(s socket) error {
+			return errors.Join(setInterface(s, to.Addr().Is6(), l.cfg.Interface), control(l.raw, func(own socket) error { return copyRouting(s, own) }))
+		})
 	}}
 	if ip := l.local.Addr(); !ip.IsUnspecified() {
 		d.LocalAddr = net.UDPAddrFromAddrPort(netip.AddrPortFrom(ip, 0))
@@ -172,11 +180,25 @@ func (l *Link) MaxPayload(to netip.AddrPort) (int, error) {
 		return 0, bare(err)
 	}
 	defer probe.Close()
-	mtu, err := pathMTU(probe.(*net.UDPConn), to.Addr().Is6())
-	if err != nil {
-		return 0, err
+	mtu, err := routeMTU(probe.(*net.UDPConn), to.Addr().Is6())
+	if err != nil { // only Linux tells, and gVisor does not
+		mtu = interfaceMTU(probe.LocalAddr().(*net.UDPAddr).IP)
 	}
 	return min(limit, mtu-headers), nil
+}
+
+// interfaceMTU returns the MTU of the interface that has an address, or else the least that IPv6 allows.
+func interfaceMTU(ip net.IP) int {
+	interfaces, _ := net.Interfaces()
+	for _, ifi := range interfaces {
+		addrs, _ := ifi.Addrs() // an interface that has just gone is not ours
+		for _, a := range addrs {
+			if n, ok := a.(*net.IPNet); ok && ifi.MTU > 0 && n.IP.Equal(ip) {
+				return ifi.MTU
+			}
+		}
+	}
+	return 1280
 }
 
 // LocalAddr returns the bound address.
