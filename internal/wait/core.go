@@ -18,7 +18,7 @@ import (
 const (
 	// sched_yield is called rarely while things go well: it usually just runs an idle Go thread
 	// that has no work, and that the next call of Gosched then pays to wake again.
-	yieldWhilePrompt  = 100 * time.Microsecond
+	yieldWhilePrompt  = 250 * time.Microsecond
 	overdue           = 100 * time.Microsecond
 	yieldWhileOverdue = 20 * time.Microsecond
 

@@ -11,12 +11,15 @@ import (
 )
 
 const (
-	// A waiter whose last promptWaits waits were each too short to be worth a sleep begins with a
-	// tight loop of tightPolls, which lasts about minSaving. It then meets its peer without the
-	// scheduler or the clock. It keeps doing so after two misses: a delay at one end makes the other
-	// end late, and the two would otherwise keep each other on the slow path.
-	promptWaits = 16
-	tightPolls  = 128
+	// A waiter keeps a score of how prompt its peer has been. A wait that was too short to be worth a
+	// sleep raises it, and a miss in the tight loop lowers it by prompt. From a score of prompt, a wait
+	// begins with a tight loop of tightPolls, which lasts about minSaving. It then meets its peer
+	// without the scheduler or the clock. From veryPrompt, the loop also outlasts a detour.
+	prompt     = 16
+	veryPrompt = 4 * prompt
+	maxScore   = 8 * prompt
+	tightPolls = 128
+	detour     = 50 * time.Microsecond
 	// settleEvery is how many waits in the tight loop may pass without a look at the clock.
 	settleEvery = 64
 
@@ -44,7 +47,7 @@ type Waiter struct {
 	condition Condition
 	woken     chan struct{} // signalled by the poller
 
-	prompt    int  // recent waits that were shorter than minSaving
+	score     int  // of promptness
 	unsettled int  // waits in the tight loop that the budget has not seen yet
 	crowded   bool // the peer was last seen on this core
 	budget    budget
@@ -67,7 +70,7 @@ func (w *Waiter) Wait() bool {
 		return false
 	}
 	// A tight loop would delay the goroutines that are waiting for their turn to poll.
-	if w.prompt >= promptWaits && process.spinners.Load() == 0 && w.pollTightly() {
+	if w.score >= prompt && process.spinners.Load() == 0 && w.pollTightly() {
 		return true
 	}
 	process.waits.Add(1)
@@ -80,7 +83,7 @@ func (w *Waiter) Wait() bool {
 	}
 	limit := w.budget.limit(process.spinners.Load() > 0)
 	if limit == 0 || !w.policy.quota.allows(start) {
-		w.prompt = 0
+		w.score = 0
 		w.budget.slept(processUsage)
 		return false
 	}
@@ -97,10 +100,10 @@ func (w *Waiter) Wait() bool {
 // pollTightly gives the peer a moment to answer, and the core if it needs that.
 func (w *Waiter) pollTightly() bool {
 	if !w.meetPeer() {
-		w.prompt -= promptWaits
-		return false
+		w.score -= prompt
+		return w.score >= veryPrompt && !w.crowded && w.outlastDetour()
 	}
-	w.prompt = min(w.prompt+1, 3*promptWaits)
+	w.score = min(w.score+1, maxScore)
 	if w.unsettled++; w.unsettled == settleEvery {
 		w.settle()
 	}
@@ -121,6 +124,19 @@ func (w *Waiter) meetPeer() bool {
 	return false
 }
 
+// outlastDetour polls for a little longer, for a peer that has been prompt for long. It has probably
+// lost its core for a moment. Yielding now would wake an idle Go thread, which would take the core
+// from one end or the other and cause the next such delay.
+func (w *Waiter) outlastDetour() bool {
+	start := clock()
+	ready, took := false, time.Duration(0)
+	for ; !ready && took < detour; took = clock() - start {
+		ready = w.condition.Ready()
+	}
+	w.charge(took)
+	return ready
+}
+
 // settle does, for a run of waits in the tight loop, what a spin does for each.
 func (w *Waiter) settle() {
 	now := clock()
@@ -135,14 +151,14 @@ func (w *Waiter) settle() {
 		w.charge(yieldCore(now))
 	}
 	if !w.policy.quota.allows(now) || w.crowded && mayMoveSoon(now) {
-		w.prompt = min(w.prompt, promptWaits-1)
+		w.score = min(w.score, prompt-1)
 	}
 }
 
 // charge takes time from the budget, and ends the use of the tight loop if that spends it.
 func (w *Waiter) charge(wasted time.Duration) {
 	if w.budget.add(-wasted); !w.budget.spinning && w.policy.mode != Busy {
-		w.prompt = 0
+		w.score = 0
 	}
 }
 
@@ -170,8 +186,8 @@ func (w *Waiter) spin(start, limit time.Duration) (ready bool, wasted time.Durat
 	}
 	if !ready {
 		wasted = max(wasted, limit)
-	} else if (now-start < minSaving || w.crowded) && w.prompt < promptWaits {
-		w.prompt++
+	} else if (now-start < minSaving || w.crowded) && w.score < prompt {
+		w.score += prompt / 4
 	}
 	w.lastEnd = now
 	return ready, wasted
