@@ -59,7 +59,8 @@ func (id *ID) Connect(ctx context.Context, p Params) (Peer, error) {
 	return event.Peer, nil
 }
 
-// StartConnect is Connect without the wait. [EventEstablished] follows, or
+// StartConnect sends a connection or SIDR request from a resolved id, and returns
+// without waiting for the answer. [EventEstablished] follows, or
 // [EventConnectResponse] with no queue pair attached, or an event with an error.
 func (id *ID) StartConnect(p Params) error {
 	return id.do("connect", func() error { return id.connect(p) })
@@ -165,7 +166,8 @@ func (id *ID) Accept(ctx context.Context, p Params) error {
 	return err
 }
 
-// StartAccept is Accept without the wait. Unless the id is for datagrams,
+// StartAccept accepts a request and takes the attached queue pair to the ready-to-send
+// state, but does not wait for the peer's confirmation. Unless the id is for datagrams,
 // [EventEstablished] follows, or [EventDisconnected], or an event with an error.
 func (id *ID) StartAccept(p Params) error {
 	return id.do("accept", func() error { return id.accept(p) })
@@ -270,7 +272,8 @@ func (id *ID) Disconnect(ctx context.Context) error {
 	return err
 }
 
-// StartDisconnect is Disconnect without the wait. [EventDisconnected] follows,
+// StartDisconnect moves the attached queue pair to the error state and tells the
+// peer, without waiting for its answer. [EventDisconnected] follows,
 // unless it has already come.
 func (id *ID) StartDisconnect() error { return id.do("disconnect", id.disconnect) }
 

@@ -13,15 +13,15 @@
 //
 // A call that waits takes a context, and returns the event that answers it. Its
 // Start form returns at once instead. Every other [Event] goes to the id's
-// [Handler], or is kept for [ID.NextEvent] if there is none. Handlers run on the
-// channel's one goroutine, so a server needs no goroutine for each connection.
+// [Handler], or is kept for [ID.NextEvent] if there is none. A channel runs one
+// handler at a time, so a server needs no goroutine for each connection.
 // No event of an id is delivered after its Close has returned.
 //
 // # Memory
 //
 // Private data is copied in both directions. Queue pairs belong to the caller.
 // Close every id, those of requests included, or close the channel: the
-// collector frees nothing.
+// garbage collector does not close them.
 //
 // # Concurrency
 //

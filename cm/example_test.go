@@ -14,26 +14,17 @@ import (
 	"github.com/ringlane/ringlane/verbs"
 )
 
-func must[T any](v T, err error) T {
-	check(err)
-	return v
-}
-
-func check(err error) {
-	if err != nil {
-		log.Fatal(err)
-	}
-}
-
 // A client connects a queue pair of its own and sends one message.
 func ExampleID_Connect() {
+	defer simulateServer("127.0.0.2:7471")() // so that the example runs on any host
+
 	ctx, cancel := context.WithTimeout(context.Background(), 10*time.Second)
 	defer cancel()
 	channel := must(cm.Open())
 	defer channel.Close()
 
 	id := must(channel.NewID(cm.Config{}))
-	check(id.Resolve(ctx, cm.Addr{}, cm.IP(netip.MustParseAddrPort("192.0.2.1:7471"))))
+	check(id.Resolve(ctx, cm.Addr{}, cm.IP(netip.MustParseAddrPort("127.0.0.2:7471"))))
 
 	device := must(id.Device())
 	pd := must(device.AllocPD())
@@ -44,66 +35,63 @@ func ExampleID_Connect() {
 	defer qp.Close()
 	check(id.AttachQP(qp, cm.QPConfig{}))
 
-	_, err := id.Connect(ctx, cm.Params{PrivateData: []byte("v1")})
+	reply, err := id.Connect(ctx, cm.Params{PrivateData: []byte("v1")})
 	if rejection, ok := errors.AsType[*cm.RejectError](err); ok {
 		log.Fatalf("%v: %q", rejection.Reason, rejection.PrivateData)
 	}
 	check(err)
+	fmt.Printf("the server says %s\n", reply.PrivateData[:2])
 
 	must(qp.PostSend([]verbs.SendWR{{Op: verbs.OpSend, Flags: verbs.Signaled, Inline: []byte("hello")}}))
 	var done [1]verbs.WC
 	must(cq.Wait(ctx, done[:]))
 	check(done[0].Err())
 	check(id.Disconnect(ctx))
+	// Output: the server says ok
 }
 
-// newQP stands for the program's own way of making a queue pair.
-var newQP func(*verbs.Context) (*verbs.QP, error)
-
-// A server accepts any number of connections on the channel's goroutine. Each
-// id's context is its queue pair.
+// A server needs no goroutine for each connection if a handler takes the events.
+// Accepting waits for the card, so a server with many arrivals does that elsewhere.
 func ExampleHandler() {
-	accept := func(id *cm.ID) error {
-		device, err := id.Device()
-		if err != nil {
-			return err
-		}
-		qp, err := newQP(device)
-		if err != nil {
-			return err
-		}
-		id.SetContext(qp)
-		if err := id.AttachQP(qp, cm.QPConfig{Access: verbs.RemoteRead}); err != nil {
-			return err
-		}
-		// Receives are posted here.
-		return id.StartAccept(cm.Params{ResponderResources: cm.MaxResponderResources})
-	}
+	defer simulateCard()() // so that the example runs on any host
+
 	handle := func(event cm.Event) {
+		fmt.Println(event.Type)
 		if event.Type == cm.EventConnectRequest {
-			event.Err = accept(event.ID)
+			qp, release := newQP(must(event.ID.Device()))
+			event.ID.SetContext(release)
+			check(event.ID.AttachQP(qp, cm.QPConfig{Access: verbs.RemoteRead}))
+			// Receives are posted here.
+			event.Err = event.ID.StartAccept(cm.Params{ResponderResources: cm.MaxResponderResources})
 		}
 		if event.Err != nil || event.Type == cm.EventDisconnected {
-			log.Println(event.ID.RemoteAddr(), "has gone:", event.Err)
 			event.ID.Close()
-			if qp, ok := event.ID.Context().(*verbs.QP); ok {
-				qp.Close()
+			if release, ok := event.ID.Context().(func()); ok {
+				release()
 			}
 		}
 	}
 
-	listener := must(must(cm.Open()).NewID(cm.Config{Handler: handle}))
-	check(listener.Bind(cm.IP(netip.MustParseAddrPort("[::]:7471"))))
+	channel := must(cm.Open())
+	defer channel.Close()
+	listener := must(channel.NewID(cm.Config{Handler: handle}))
+	check(listener.Bind(cm.IP(netip.MustParseAddrPort("127.0.0.1:7471"))))
 	check(listener.Listen(0))
-	select {}
+	visit(listener.LocalAddr())
+	// Output:
+	// connect request
+	// established
+	// disconnected
 }
 
 // Sending to a multicast group takes no more than an address handle.
 func ExampleID_Join() {
+	defer simulateCard()() // so that the example runs on any host
+
 	channel := must(cm.Open())
 	defer channel.Close()
 	id := must(channel.NewID(cm.Config{PortSpace: cm.PortSpaceUDP}))
-	check(id.Bind(cm.IP(netip.MustParseAddrPort("192.0.2.1:0"))))
+	check(id.Bind(cm.IP(netip.MustParseAddrPort("127.0.0.1:0"))))
 
 	group := must(id.Join(context.Background(), cm.IP(netip.MustParseAddrPort("239.1.1.1:0")), cm.SendOnly))
 	pd := must(must(id.Device()).AllocPD())
@@ -111,6 +99,7 @@ func ExampleID_Join() {
 	ah := must(pd.CreateAH(group.AH()))
 	defer ah.Close()
 	fmt.Println(ah.Dest(verbs.MulticastQPN, group.QKey()).QKey == cm.UDQKey)
+	// Output: true
 }
 
 func ExampleIB() {

@@ -108,8 +108,8 @@ func (id *ID) Listen(backlog int) error {
 func (id *ID) Overflows() uint64 { return id.backlog.overflows.Load() }
 
 // NextRequest waits for a listener's next request and returns its new id, which
-// the caller accepts or rejects, and closes in the end. It is NextEvent for
-// servers that need no other event.
+// the caller accepts or rejects, and closes in the end. It skips the listener's
+// other events, unless they report a failure.
 func (id *ID) NextRequest(ctx context.Context) (*ID, Peer, error) {
 	if id.backlog.limit.Load() == 0 {
 		return nil, Peer{}, id.do("next request", func() error { return invalid("the id is not listening") })

@@ -33,7 +33,9 @@ var (
 	routeAnswers = []EventType{EventRouteResolved, EventRouteError}
 )
 
-// Resolve is ResolveAddr and then ResolveRoute: all that comes before Connect.
+// Resolve finds the device and the path through which dst is reached, and binds the
+// id to src, which may be zero. It calls ResolveAddr and then ResolveRoute. The id
+// is then ready for Connect.
 func (id *ID) Resolve(ctx context.Context, src, dst Addr) error {
 	if err := id.ResolveAddr(ctx, src, dst); err != nil {
 		return err
@@ -49,7 +51,8 @@ func (id *ID) ResolveAddr(ctx context.Context, src, dst Addr) error {
 	return err
 }
 
-// StartResolveAddr is ResolveAddr without the wait. [EventAddrResolved] or
+// StartResolveAddr starts to find the device through which dst is reached, and returns
+// at once. [EventAddrResolved] or
 // [EventAddrError] follows.
 func (id *ID) StartResolveAddr(src, dst Addr) error {
 	return id.do("resolve address", func() error { return id.resolveAddr(src, dst) })
@@ -85,7 +88,8 @@ func (id *ID) ResolveRoute(ctx context.Context) error {
 	return err
 }
 
-// StartResolveRoute is ResolveRoute without the wait. [EventRouteResolved] or
+// StartResolveRoute starts to find the path to a resolved address, and returns at
+// once. [EventRouteResolved] or
 // [EventRouteError] follows.
 func (id *ID) StartResolveRoute() error { return id.do("resolve route", id.resolveRoute) }
 

@@ -26,7 +26,7 @@ type Packet = datagram.Packet
 // and may be lost, repeated or reordered.
 //
 // Its methods may be called concurrently, but a loan from BorrowBatch or Reserve
-// belongs to one goroutine at a time. Only ReadFrom allocates, for its address.
+// belongs to one goroutine at a time. Only ReadFrom and ReadMsgUDP allocate, for the address.
 type PacketConn struct {
 	link    datagram.Link
 	network string
@@ -76,7 +76,8 @@ func (c *PacketConn) ReadFrom(b []byte) (int, net.Addr, error) {
 	return n, net.UDPAddrFromAddrPort(from), nil
 }
 
-// ReadFromAddrPort is ReadFrom without the allocation. An IPv4 sender is never
+// ReadFromAddrPort waits for a datagram, copies as much of it as fits into b, and
+// returns that length and the sender. It does not allocate. An IPv4 sender is never
 // reported as an IPv4-mapped IPv6 address.
 func (c *PacketConn) ReadFromAddrPort(b []byte) (int, netip.AddrPort, error) {
 	p, err := c.link.Read(b[:len(b):len(b)])
@@ -94,7 +95,8 @@ func (c *PacketConn) ReadBatch(ps []Packet) (int, error) {
 	return c.readBatch(ps, c.link.ReadBatch)
 }
 
-// BorrowBatch is ReadBatch without the copy: it points each Data at the
+// BorrowBatch waits for a datagram, and returns it and others that have already
+// arrived, without copying them. It points each Data in ps at the
 // connection's own buffer, on "ud" the one that the device wrote. The loan ends
 // at the next read of any kind, after which the bytes may change. A lent slice
 // never faults, even after Close.
@@ -124,7 +126,8 @@ func (c *PacketConn) countRead(ps ...Packet) {
 // MaxPayload is refused with EMSGSIZE.
 //
 // On "ud" the first write to a destination waits while its queue pair is looked
-// up, and fails with ECONNREFUSED if nothing listens there.
+// up, and fails with ECONNREFUSED if nothing listens there. While no device has
+// the connection's address, writes fail with ENETDOWN.
 func (c *PacketConn) WriteTo(b []byte, addr net.Addr) (int, error) {
 	to, ok := addr.(*net.UDPAddr)
 	if !ok || to == nil {
@@ -143,7 +146,8 @@ func (c *PacketConn) WriteTo(b []byte, addr net.Addr) (int, error) {
 	return c.WriteToAddrPort(b, to.AddrPort())
 }
 
-// WriteToAddrPort is WriteTo for a netip.AddrPort.
+// WriteToAddrPort sends b as one datagram. It fails in the same cases as
+// [PacketConn.WriteTo].
 func (c *PacketConn) WriteToAddrPort(b []byte, to netip.AddrPort) (int, error) {
 	err := checkDestination(to)
 	if err == nil {
@@ -250,7 +254,8 @@ func (c *PacketConn) SetReadDeadline(t time.Time) error {
 	return c.opError("set", nil, c.link.SetReadDeadline(t))
 }
 
-// SetWriteDeadline does the same for writes, including their wait for a look-up.
+// SetWriteDeadline sets the time at which pending and future writes fail with
+// os.ErrDeadlineExceeded, also if they are waiting for a look-up. The zero time means never.
 func (c *PacketConn) SetWriteDeadline(t time.Time) error {
 	return c.opError("set", nil, c.link.SetWriteDeadline(t))
 }

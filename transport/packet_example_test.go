@@ -3,7 +3,6 @@ package transport_test
 import (
 	"fmt"
 	"log"
-	"net"
 
 	"github.com/ringlane/ringlane/transport"
 )
@@ -28,22 +27,24 @@ func ExampleListenPacket() {
 	// Output: hello
 }
 
-// A member of a group that reads datagrams where the device put them.
+// On "ud" the lent bytes are those that the device wrote.
 func ExamplePacketConn_BorrowBatch() {
-	c, err := transport.ListenMulticast("ud", nil, &net.UDPAddr{IP: net.IPv4(239, 1, 2, 3), Port: 7400})
+	c, err := transport.ListenPacket("udp", "127.0.0.1:0")
 	if err != nil {
 		log.Fatal(err)
 	}
 	defer c.Close()
+	if _, err := c.WriteTo([]byte("hello"), c.LocalAddr()); err != nil {
+		log.Fatal(err)
+	}
 
 	batch := make([]transport.Packet, 32)
-	for {
-		n, err := c.(*transport.PacketConn).BorrowBatch(batch)
-		if err != nil {
-			log.Fatal(err)
-		}
-		for _, p := range batch[:n] {
-			fmt.Println(len(p.Data), "bytes from", p.Addr)
-		}
+	n, err := c.(*transport.PacketConn).BorrowBatch(batch)
+	if err != nil {
+		log.Fatal(err)
 	}
+	for _, p := range batch[:n] {
+		fmt.Printf("%s from %v\n", p.Data, p.Addr.Addr())
+	}
+	// Output: hello from 127.0.0.1
 }

@@ -11,7 +11,7 @@ import (
 	"github.com/ringlane/ringlane/verbs/provider"
 )
 
-// A CompChannel tells which of its completion queues has news. It is one
+// A CompChannel reports which of its completion queues has a completion. It is one
 // descriptor in Go's netpoller, however many queues share it.
 type CompChannel struct {
 	life life

@@ -119,7 +119,8 @@ func (cq *CQ) Poll(wcs []WC) (n int, err error) {
 // added. Those already queued cause none, so poll again after arming.
 func (cq *CQ) Arm() error { return cq.arm(false) }
 
-// ArmSolicited is [CQ.Arm] for failures and for messages sent as [Solicited] only.
+// ArmSolicited asks for one event on the queue's channel when a request fails or a
+// message arrives that was sent as [Solicited]. Soft-iWARP does not support it.
 func (cq *CQ) ArmSolicited() error { return cq.arm(true) }
 
 func (cq *CQ) arm(solicitedOnly bool) error {
@@ -138,8 +139,9 @@ func (cq *CQ) arm(solicitedOnly bool) error {
 	return cq.ctx.wrap("arm CQ", cq.p.Arm(solicitedOnly))
 }
 
-// Wait is [CQ.Poll] that sleeps until there is a completion, ctx ends, or the
-// queue is closed. The queue must have been created as Waitable.
+// Wait moves up to len(wcs) completions into wcs and returns their number. If there
+// are none, it sleeps until there is one, ctx ends, or the queue is closed. A failed
+// request is not an error of Wait's: check each [WC.Err]. The queue must have been created as Waitable.
 func (cq *CQ) Wait(ctx context.Context, wcs []WC) (int, error) {
 	if cq.waiting == nil || len(wcs) == 0 {
 		return 0, invalid("wait on CQ", "it needs CQConfig.Waitable, and room for a completion")

@@ -2,7 +2,8 @@
 
 // Package verbs drives RDMA devices from pure Go: memory regions, completion
 // queues and queue pairs, over the kernel's uverbs interface. Package cm
-// connects queue pairs by IP address.
+// connects queue pairs by IP address. Both are for programs that implement a
+// protocol of their own; for a net.Conn, use package transport.
 //
 // # Objects
 //
@@ -12,7 +13,7 @@
 //
 // Close each object, children first. Closing one that others still depend on
 // gives [ErrInUse] and leaves it open, and using a closed one gives [ErrClosed].
-// The collector frees nothing.
+// The garbage collector does not close objects.
 //
 // # Memory
 //
@@ -23,13 +24,14 @@
 // # Concurrency
 //
 // Every method may be called from any goroutine at any time. A post or poll
-// takes one lock of its queue's and allocates nothing; [QPConfig.Serial] and
+// takes its queue's lock and allocates nothing; [QPConfig.Serial] and
 // [CQConfig.Serial] drop that lock for callers with one of their own. Calls that
 // wait do so in Go's netpoller, without holding a thread.
 //
 // # Providers
 //
-// Soft-RoCE and ConnectX-4 and later are driven natively. For any other card,
+// A provider drives one family of devices. Those for ConnectX-4 and later,
+// Soft-RoCE and Soft-iWARP are built in. For any other card,
 // import github.com/ringlane/ringlane/verbs/libibverbs. The environment variable
 // RINGLANE_PROVIDER, if set, names the provider to use for every device.
 package verbs

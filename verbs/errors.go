@@ -14,7 +14,7 @@ import (
 )
 
 // Errors match one of these with errors.Is, and the kernel's errno too if there
-// was one. Their text adds the cure.
+// was one. Their text says how to fix the cause.
 var (
 	// ErrNoDevice reports that the host lacks the device, or its device node.
 	ErrNoDevice = errors.New("no RDMA device")

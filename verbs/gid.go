@@ -9,8 +9,8 @@ import (
 	"slices"
 )
 
-// LocalGIDs is [Context.GIDs] without the RoCE entries of other network
-// namespaces. The kernel lists those too when containers share a device, but
+// LocalGIDs returns the used entries of every port's GID table, without those of
+// other network namespaces. The kernel lists those too when containers share a device, but
 // some drivers refuse to use them.
 func (c *Context) LocalGIDs() ([]GIDEntry, error) {
 	entries, err := c.GIDs()

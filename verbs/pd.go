@@ -134,7 +134,8 @@ func (mr *MR) SGE(offset, length int) SGE {
 	return SGE{Addr: mr.Addr() + uint64(offset), Length: uint32(length), LKey: mr.lkey}
 }
 
-// SGEOf is [MR.SGE] for a slice of the region's memory.
+// SGEOf returns the entry for b, which must be a slice of the region's memory.
+// If it is not, a post refuses the entry with [ErrInvalid].
 func (mr *MR) SGEOf(b []byte) SGE {
 	if len(b) == 0 {
 		return mr.SGE(0, 0)
@@ -142,7 +143,7 @@ func (mr *MR) SGEOf(b []byte) SGE {
 	return mr.SGE(int(addressOf(b)-mr.Addr()), len(b))
 }
 
-// Close unpins the memory and ends its keys. Requests that still name it fail.
+// Close unpins the memory and revokes its keys. Requests that still name it fail.
 func (mr *MR) Close() error {
 	return mr.life.end(func() error {
 		if err := mr.p.Close(); err != nil {

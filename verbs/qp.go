@@ -190,8 +190,11 @@ func (qp *QP) postDatagrams(wrs []SendWR) (int, error) {
 	return qp.p.PostSend(wrs)
 }
 
-// PostRecv queues receives, and reports as [QP.PostSend] does. It makes no
-// system call. Soft-RoCE flushes receives that are posted in StateError only
+// PostRecv queues receives in order, and returns how many were queued. If that is
+// not all, the error says why wrs[n] was not: [ErrQueueFull], [ErrInvalid],
+// [ErrClosed] or [ErrDeviceRemoved]. It makes no system call.
+//
+// Soft-RoCE flushes receives that are posted in StateError only
 // at the next Modify to that state.
 func (qp *QP) PostRecv(wrs []RecvWR) (n int, err error) {
 	if !qp.serial {

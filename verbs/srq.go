@@ -52,7 +52,9 @@ func (pd *PD) CreateSRQ(cfg SRQConfig) (*SRQ, error) {
 // Cap returns the actual sizes, which may exceed those asked for.
 func (s *SRQ) Cap() (maxWR, maxSGE int) { return s.maxWR, s.maxSGE }
 
-// PostRecv queues receives, and reports as [QP.PostSend] does.
+// PostRecv queues receives in order, and returns how many were queued. If that is
+// not all, the error says why wrs[n] was not: [ErrQueueFull], [ErrInvalid],
+// [ErrClosed] or [ErrDeviceRemoved].
 func (s *SRQ) PostRecv(wrs []RecvWR) (int, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -164,3 +164,12 @@ func TestChecksSuitLittleInlineRoom(t *testing.T) {
 		}
 	}
 }
+
+// simulateCard gives the process a software device until stop is called.
+func simulateCard() (stop func()) {
+	m, err := model.New()
+	if err != nil {
+		panic(err)
+	}
+	return func() { _ = m.Close() }
+}

@@ -32,7 +32,8 @@ func Probe(ctx context.Context, device *verbs.Context) (Capabilities, error) {
 	return found, err
 }
 
-// SelfTest is [Probe] for a caller that only wants to know whether the device works.
+// SelfTest returns an error unless the device can send, write, read and report a
+// completion event. It runs [Probe] and ignores the optional features.
 func SelfTest(ctx context.Context, device *verbs.Context) error {
 	_, err := Probe(ctx, device)
 	return err

@@ -3,8 +3,8 @@
 //
 //	import _ "github.com/ringlane/ringlane/verbs/libibverbs"
 //
-// It is used for cards that have no built-in provider, or for every card if
-// RINGLANE_PROVIDER=libibverbs. The library (rdma-core 32 or later) is loaded
+// It is used for cards that have no built-in provider, for those that the built-in
+// one does not support, and for every card if RINGLANE_PROVIDER=libibverbs. The library (rdma-core 32 or later) is loaded
 // when the first such card is opened, so hosts without it run as before.
 //
 // It needs no cgo, but the import makes the program dynamically linked against

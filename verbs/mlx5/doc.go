@@ -1,5 +1,6 @@
 // Package mlx5 is the provider for NVIDIA ConnectX-4 and later adapters.
-// Package verbs chooses it by itself for devices of the kernel's mlx5 driver.
+// Package verbs chooses it by itself for devices of the kernel's mlx5 driver,
+// so applications do not import it.
 //
 // It has not yet run on a card. It is checked byte for byte against libmlx5,
 // and against a software model of the device.

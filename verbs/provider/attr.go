@@ -134,7 +134,10 @@ const (
 	RemoteWrite
 	RemoteRead
 	RemoteAtomic
-	// RelaxedOrdering lets the device reorder its writes to a region, where it can.
+	// RelaxedOrdering lets the device reorder its writes to a region, which is much
+	// faster on some processors. A completion still means that all earlier data has
+	// arrived, but two writes to the same bytes may land in either order. A device
+	// without the feature ignores the flag.
 	RelaxedOrdering Access = 1 << 20
 )
 

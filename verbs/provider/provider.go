@@ -1,8 +1,8 @@
 //go:build linux
 
 // Package provider is the interface between package verbs and the code that
-// drives one family of devices. Programs use package verbs, which gives the
-// same names to the types here; only a provider imports this package.
+// drives one family of devices. It is for the authors of providers. Applications
+// use package verbs, which gives the same names to the types here.
 //
 // Package verbs owns the bookkeeping, so a provider can rely on this:
 //
@@ -28,7 +28,7 @@ import (
 	"time"
 )
 
-// A Provider opens the devices that no built-in provider drives.
+// A Provider opens devices that have no built-in provider, or that theirs does not support.
 type Provider struct {
 	Name string
 	Open func(Device) (Context, error)

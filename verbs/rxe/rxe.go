@@ -1,7 +1,7 @@
 //go:build linux
 
 // Package rxe is the provider for Soft-RoCE, the kernel's software device for
-// any Ethernet card. Package verbs chooses it by itself.
+// any Ethernet card. Package verbs chooses it by itself, so applications do not import it.
 //
 // The kernel allocates each queue and this package maps it: one mapping for a
 // CQ or SRQ, and two for a QP. Receives and polls make no system call. A batch
