@@ -37,6 +37,7 @@ type budget struct {
 	spinning bool // from when the balance reaches maxSpin until it is spent
 
 	cost   time.Duration // the process's CPU time per wait, while this waiter was sleeping
+	sparse bool          // the process's waits were then too far apart for any spin to succeed
 	spins  int           // since cost was measured
 	sleeps int           // in a row, since the sample began
 	sample usage
@@ -44,11 +45,11 @@ type budget struct {
 
 // usage is what the process has done so far.
 type usage struct {
-	cpu   time.Duration
-	waits int64
+	at, cpu time.Duration
+	waits   int64
 }
 
-func processUsage() usage { return usage{cpu.ProcessTime(), process.waits.Load()} }
+func processUsage() usage { return usage{clock(), cpu.ProcessTime(), process.waits.Load()} }
 
 // limit returns for how long the next wait may spin, which is 0 if it must sleep. In the company of
 // other spinners a try is cheap, since they share the cost, so any savings will do.
@@ -65,13 +66,17 @@ func (b *budget) slept(used func() usage) {
 	if b.sleeps%sampleWaits == 0 {
 		now := used()
 		if b.sleeps > 0 {
-			cost := min((now.cpu-b.sample.cpu)/time.Duration(max(now.waits-b.sample.waits, 1)), maxCost)
+			waits := time.Duration(max(now.waits-b.sample.waits, 1))
+			cost := min((now.cpu-b.sample.cpu)/waits, maxCost)
+			b.sparse = (now.at-b.sample.at)/waits > maxSpin
 			b.cost, b.spins, b.sleeps = (cmp.Or(b.cost, cost)+cost)/2, 0, 0
 		}
 		b.sample = now
 	}
 	b.sleeps++
-	b.add(max(b.cost, minSaving) / retryShare)
+	if !b.sparse {
+		b.add(max(b.cost, minSaving) / retryShare)
+	}
 }
 
 // spun records a spin that took the given time, and that followed the caller's last wait after a
@@ -82,6 +87,9 @@ func (b *budget) spun(work, took time.Duration, succeeded bool) {
 		// The cost of a message includes the caller's work, which spinning does not save. It is
 		// raised by half since the measure to meet is TCP, whose messages cost that much more.
 		took -= max(b.cost*3/2-work, minSaving)
+	} else {
+		// The traffic may have changed, and old savings should not pay for a long run of failures.
+		took = max(took, b.balance/2)
 	}
 	b.add(-took)
 }

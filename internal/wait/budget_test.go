@@ -25,6 +25,7 @@ func (s *simulated) run(n int, wait func(i int) time.Duration) (cost, slept floa
 		s.used.cpu += s.work
 		s.used.waits++
 		took, limit := wait(i), s.limit(false)
+		s.used.at += s.work + took
 		if limit == 0 {
 			s.slept(func() usage { return s.used })
 		} else {
@@ -58,6 +59,13 @@ func TestSpinningNeverCostsMuchMoreThanSleeping(t *testing.T) {
 				}
 			}
 		}
+	}
+}
+
+func TestSparseWaitsNeverSpin(t *testing.T) {
+	s := simulated{work: 20 * micro, sleepCost: 50 * micro}
+	if cost, _ := s.run(1000, steady(time.Millisecond)); cost != 1 {
+		t.Errorf("%.2f times the cost of sleeping", cost)
 	}
 }
 

@@ -45,8 +45,8 @@ func TestHopelessWaitsRarelySpin(t *testing.T) {
 	leaktest.Check(t)
 	const n = 2000
 	most := int(n * maxCost / retryShare / maxSpin)
-	if spun := spins(policy(t, Adaptive), n); spun > most || spun == 0 && processQuota() == nil {
-		t.Errorf("%d of %d hopeless waits spun, want 1 to %d", spun, n, most)
+	if spun := spins(policy(t, Adaptive), n); spun > most {
+		t.Errorf("%d of %d hopeless waits spun, want at most %d", spun, n, most)
 	}
 	if spun := spins(policy(t, Sleep), n); spun > 0 {
 		t.Errorf("%d waits spun in Sleep mode", spun)
