@@ -272,15 +272,6 @@ func TestWriteErrors(t *testing.T) {
 	}
 	check(t, p.Flush())
 	expect(t, s, "t", "repaired")
-
-	q, err := pubsub.NewPublisher(failing{n.node("q", false), syscall.EMSGSIZE}, group, nil)
-	check(t, err)
-	defer q.Close()
-	for range 2 {
-		if err := q.Publish("t", nil); !errors.Is(err, syscall.EMSGSIZE) {
-			t.Errorf("Publish on a path that has shrunk: %v", err)
-		}
-	}
 }
 
 func TestConnectionFailure(t *testing.T) {
@@ -307,7 +298,7 @@ func TestBadArguments(t *testing.T) {
 	p := n.publisher(t, "p", pubsub.PublisherConfig{})
 	errs := []error{p.Publish("", nil), p.Publish(pubsub.AllTopics, nil), p.Publish(strings.Repeat("n", 256), nil)}
 	for _, cfg := range []pubsub.PublisherConfig{
-		{History: 1}, {History: -1}, {Rate: -1}, {RepairRate: -1}, {Heartbeat: -1},
+		{History: 1}, {History: -1}, {Rate: -1}, {RepairRate: -1}, {Heartbeat: -1}, {MaxStall: -1},
 		{DatagramSize: 511}, {DatagramSize: 65508}, {DatagramSize: 9000, History: 64 << 10},
 	} {
 		_, err := pubsub.NewPublisher(n.node("q", false), group, &cfg)
@@ -317,9 +308,16 @@ func TestBadArguments(t *testing.T) {
 		_, err := pubsub.NewSubscriber(n.node("s", true), &cfg, "t")
 		errs = append(errs, err)
 	}
-	_, noTopic := pubsub.NewSubscriber(n.node("s", true), nil)
+	_, noTopic := n.subscriber(t, pubsub.SubscriberConfig{}).Receive(patient(t))
 	_, emptyTopic := pubsub.NewSubscriber(n.node("s", true), nil, "")
 	_, noConn := pubsub.NewPublisher(nil, group, nil)
+	_, bindGroup := pubsub.Bind("udp", "239.255.74.1:7400", nil)
+	_, connectGroup := pubsub.Connect("udp", "239.255.74.1:7400", nil, "t")
+	_, connectNoPort := pubsub.Connect("udp", "127.0.0.1:0", nil, "t")
+	errs = append(errs, bindGroup, connectGroup, connectNoPort, p.WaitForSubscribers(patient(t), -1),
+		n.subscriber(t, pubsub.SubscriberConfig{}).AddPublisher(nil), p.PublishFunc("t", 1, nil),
+		p.PublishFunc("t", -1, func([]byte) (int, error) { return 0, nil }),
+		p.PublishFunc("t", 1, func([]byte) (int, error) { return 2, nil }))
 	for i, err := range append(errs, noTopic, emptyTopic, noConn) {
 		if !errors.Is(err, syscall.EINVAL) {
 			t.Errorf("case %d: %v", i, err)

@@ -2,9 +2,13 @@ package pubsub
 
 import (
 	"errors"
+	"fmt"
 	"net"
 	"net/netip"
+	"slices"
 	"sync/atomic"
+	"syscall"
+	"time"
 
 	"github.com/ringlane/ringlane/pubsub/internal/wire"
 	"github.com/ringlane/ringlane/transport"
@@ -26,6 +30,13 @@ func (p peer) addr() net.Addr {
 	return net.UDPAddrFromAddrPort(p.ip)
 }
 
+func (p peer) is(q peer) bool {
+	if p.other == nil || q.other == nil {
+		return p.ip.IsValid() && p.ip == q.ip
+	}
+	return p.other.String() == q.other.String()
+}
+
 // endpoint uses the fastest methods that a connection has. It goes by the exact
 // type, so that a wrapper which embeds a connection is never bypassed.
 type endpoint struct {
@@ -33,7 +44,7 @@ type endpoint struct {
 	foreign, corrupt, unsupported atomic.Uint64
 }
 
-// Rejects counts the datagrams that were dropped unread.
+// Rejects counts the datagrams, or on "shm" the peers, that were ignored.
 type Rejects struct {
 	Foreign     uint64 // of another protocol, or meant for someone else
 	Corrupt     uint64 // truncated, malformed or with a wrong checksum
@@ -42,6 +53,27 @@ type Rejects struct {
 
 func (e *endpoint) rejects() Rejects {
 	return Rejects{Foreign: e.foreign.Load(), Corrupt: e.corrupt.Load(), Unsupported: e.unsupported.Load()}
+}
+
+func (e *endpoint) isUD() bool {
+	c, ok := e.PacketConn.(*transport.PacketConn)
+	return ok && c.Network() == "ud"
+}
+
+// maxPayload returns the size of the longest datagram to a peer, if the connection can tell.
+func (e *endpoint) maxPayload(to peer) (int, error) {
+	if c, ok := e.PacketConn.(*transport.PacketConn); ok {
+		return c.MaxPayload(to.ip)
+	}
+	return 0, errors.ErrUnsupported
+}
+
+// close closes a connection that its user may have closed already.
+func (e *endpoint) close() error {
+	if err := e.Close(); err != nil && !errors.Is(err, net.ErrClosed) {
+		return fmt.Errorf("pubsub: %w", err)
+	}
+	return nil
 }
 
 func (e *endpoint) peerOf(a net.Addr) peer {
@@ -69,25 +101,31 @@ func (e *endpoint) write(b []byte, to peer) (err error) {
 	return err
 }
 
-// writeBatch sends the Data of each packet to one peer, up to the first failure.
-func (e *endpoint) writeBatch(ps []transport.Packet, to peer) error {
+// writeBatch sends the Data of each packet to one peer. An error is about ps[n].
+func (e *endpoint) writeBatch(ps []transport.Packet, to peer) (n int, err error) {
 	if c, ok := e.PacketConn.(*transport.PacketConn); ok && to.other == nil && len(ps) > 1 {
 		for i := range ps {
 			ps[i].Addr = to.ip
 		}
-		_, err := c.WriteBatch(ps)
-		return err
+		return c.WriteBatch(ps)
 	}
-	for _, p := range ps {
+	for i, p := range ps {
 		if err := e.write(p.Data, to); err != nil {
-			return err
+			return i, err
 		}
 	}
-	return nil
+	return len(ps), nil
+}
+
+// passingErrors are what a socket's read reports of an ICMP message or a lack of memory.
+// The next read works. On Windows the last two are WSAENETRESET and WSAECONNRESET.
+var passingErrors = []syscall.Errno{
+	syscall.ECONNREFUSED, syscall.ECONNRESET, syscall.EHOSTUNREACH, syscall.EHOSTDOWN, syscall.ENETUNREACH,
+	syscall.ENETDOWN, syscall.EMSGSIZE, syscall.ENOBUFS, syscall.ENOMEM, 10052, 10054,
 }
 
 // serve passes each well-formed datagram to handle, which must not keep it, until
-// the connection fails. It reads up to batch datagrams at a time.
+// the connection fails for good. It reads up to batch datagrams at a time.
 func (e *endpoint) serve(batch int, handle func(*wire.Datagram, peer)) error {
 	var d wire.Datagram
 	read := e.reader(batch, func(b []byte, from peer) {
@@ -105,7 +143,11 @@ func (e *endpoint) serve(batch int, handle func(*wire.Datagram, peer)) error {
 	})
 	for {
 		if err := read(); err != nil {
-			return err
+			// A "ud" connection mends what it can by itself, so its errors are final.
+			if errno, _ := errors.AsType[syscall.Errno](err); e.isUD() || !slices.Contains(passingErrors, errno) {
+				return err
+			}
+			time.Sleep(time.Millisecond)
 		}
 	}
 }

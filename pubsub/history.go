@@ -20,22 +20,36 @@ type entry struct {
 	repairFrom time.Duration // the publisher's age before which it is not sent again
 }
 
+// smallDatagram is the least share of the history that a datagram takes.
+const smallDatagram = 128
+
 func newHistory(size int) history {
-	const smallDatagram = 128
 	return history{ring: make([]byte, size), entries: make([]entry, size/smallDatagram)}
+}
+
+// place returns the position for a new datagram of up to size bytes.
+func (h *history) place(size int) uint64 {
+	capacity := uint64(len(h.ring))
+	if left := capacity - h.end%capacity; left < uint64(size) {
+		return h.end + left
+	}
+	return h.end
+}
+
+// survivor returns what oldest will be after reserve(size).
+func (h *history) survivor(size int) uint64 {
+	oldest, end := h.oldest, h.place(size)+uint64(size)
+	for oldest < h.next && (end-h.entry(oldest).position > uint64(len(h.ring)) || h.next-oldest == uint64(len(h.entries))) {
+		oldest++
+	}
+	return oldest
 }
 
 // reserve forgets datagrams until there is room for one of up to size bytes, and
 // returns that room, empty.
 func (h *history) reserve(size int) []byte {
-	capacity := uint64(len(h.ring))
-	if left := capacity - h.end%capacity; left < uint64(size) {
-		h.end += left
-	}
-	for h.oldest < h.next && (h.end+uint64(size)-h.entry(h.oldest).position > capacity || h.next-h.oldest == uint64(len(h.entries))) {
-		h.oldest++
-	}
-	return h.ring[h.end%capacity:][:0:size]
+	h.oldest, h.end = h.survivor(size), h.place(size)
+	return h.ring[h.end%uint64(len(h.ring)):][:0:size]
 }
 
 // commit adds the first size reserved bytes as the next datagram.

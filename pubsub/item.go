@@ -1,28 +1,83 @@
 package pubsub
 
 import (
+	"encoding/binary"
 	"math/bits"
 	"slices"
 	"sort"
 	"sync"
 
+	"github.com/ringlane/ringlane/pubsub/internal/topics"
 	"github.com/ringlane/ringlane/pubsub/internal/wire"
 )
 
-// item is a datagram that a subscriber has kept, or a loss to report.
+// item is something that a subscriber keeps. Its Body is its own, and is one of these:
+//
+//   - for Messages, the wanted records, as spans;
+//   - for a Fragment that came early, the datagram's body;
+//   - for a Fragment in the ready queue or being put together, the whole message's data;
+//   - empty, if nothing in the datagram is wanted or the item is a loss.
 type item struct {
-	wire.Datagram // Body is the item's own; it is empty if no message in it is wanted
-	loss          *LossError
-	stream        *stream
-	next          *item
+	wire.Datagram
+	wanted int    // records in the spans
+	topic  []byte // of a whole message
+	total  int    // its length when complete
+	loss   *LossError
+	stream *stream
+	next   *item
+}
+
+// A span is consecutive wanted records of a datagram. It starts with the number of
+// unwanted records before it and its own length, in 2 bytes each.
+const spanHeader = 4
+
+// keepWanted sets the item to what a subscriber wants of a Messages datagram.
+func (it *item) keepWanted(d *wire.Datagram, set *topics.Set) {
+	it.Header, it.Body, it.wanted = d.Header, it.Body[:0], 0
+	var span []byte // from the start of the open span to the end of the datagram
+	skipped := 0
+	closeSpan := func(rest []byte) {
+		span = span[:len(span)-len(rest)]
+		it.Body = binary.LittleEndian.AppendUint16(it.Body, uint16(skipped))
+		it.Body = binary.LittleEndian.AppendUint16(it.Body, uint16(len(span)))
+		it.Body, span, skipped = append(it.Body, span...), nil, 0
+	}
+	r := wire.Records{Rest: d.Body}
+	for rest := r.Rest; r.Next(); rest = r.Rest {
+		if r.NewTopic {
+			if want := wants(set, r.Topic.Name); want && span == nil {
+				span = rest
+			} else if !want && span != nil {
+				closeSpan(rest)
+			}
+		}
+		if span == nil {
+			skipped++
+		} else {
+			it.wanted++
+		}
+	}
+	if span != nil {
+		closeSpan(nil)
+	}
+}
+
+// wants reports whether to keep a message for Receive. Until the first subscription
+// everything is kept, so that nothing is missed between Listen and SubscribePattern.
+func wants(set *topics.Set, topic []byte) bool { return set.Untouched() || set.Match(topic) }
+
+// nextSpan splits the first span off spans.
+func nextSpan(spans []byte) (skipped uint64, records, rest []byte) {
+	end := spanHeader + int(binary.LittleEndian.Uint16(spans[2:]))
+	return uint64(binary.LittleEndian.Uint16(spans)), spans[spanHeader:end], spans[end:]
 }
 
 // itemOverhead is charged to the Buffer for each item, besides its body. It covers
 // the item and its share of what points to it.
 const itemOverhead = 256
 
-// pools holds free items by the capacity of their bodies.
-var pools [41]sync.Pool
+// pools holds free items by the capacity of their bodies, up to MaxMessageSize.
+var pools [77]sync.Pool
 
 // sizeClass rounds a body's size up, by a quarter at most.
 func sizeClass(size int) (class, capacity int) {
@@ -40,21 +95,28 @@ func itemCost(size int) int {
 	return itemOverhead + capacity
 }
 
-func newItem(st *stream, h *wire.Header, body []byte) *item {
-	class, capacity := sizeClass(len(body))
+// newItem returns an item whose empty Body has room for size bytes.
+func newItem(size int) *item {
+	class, capacity := sizeClass(size)
 	it, _ := pools[class].Get().(*item)
 	if it == nil {
 		it = &item{Datagram: wire.Datagram{Body: make([]byte, 0, capacity)}}
 	}
-	it.Header, it.Body, it.stream = *h, append(it.Body, body...), st
 	return it
+}
+
+// clone returns a copy of a datagram's item that has memory of its own.
+func (it *item) clone() *item {
+	c := newItem(len(it.Body))
+	c.Header, c.Body, c.wanted = it.Header, append(c.Body, it.Body...), it.wanted
+	return c
 }
 
 func (it *item) cost() int { return itemOverhead + cap(it.Body) }
 
 func (it *item) free() {
 	class, _ := sizeClass(cap(it.Body))
-	*it = item{Datagram: wire.Datagram{Body: it.Body[:0]}}
+	*it = item{Datagram: wire.Datagram{Body: it.Body[:0]}, topic: it.topic[:0]}
 	pools[class].Put(it)
 }
 
@@ -119,6 +181,16 @@ func (rs *runs) insert(it *item) {
 		(*rs)[i].join(after.list)
 		(*rs)[i].end = after.end
 	}
+}
+
+// pop removes the first datagram.
+func (rs *runs) pop() *item {
+	r := &(*rs)[0]
+	it := r.pop()
+	if r.first++; r.first == r.end {
+		rs.remove(0)
+	}
+	return it
 }
 
 func (rs *runs) remove(i int) run {

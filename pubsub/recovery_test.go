@@ -272,12 +272,40 @@ func TestSlowSubscriber(t *testing.T) {
 	if s := slow.Stats(); s.Buffered > buffer+1024 || s.Overflows == 0 || s.Requests != 0 {
 		t.Errorf("stalled: %+v", s)
 	}
-	got, err := consume(patient(t), slow, 0, count, mixed)
-	if err != nil || got.received == 0 || got.lost == 0 || got.cause != pubsub.Overflow {
-		t.Fatalf("%+v, %v", got, err)
-	}
-	check(t, publish(p, count, count+100, mixed))
-	expectAll(t, slow, count, count+100, mixed)
+	expectAll(t, slow, 0, count, mixed) // from the history
+}
+
+func TestSlowSubscriberGetsWhatTheHistoryStillHolds(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const count, size, history = 5000, 1000, 1 << 20
+		n := new(network)
+		s, p := n.subscriber(t, pubsub.SubscriberConfig{Buffer: 64 << 10}, "t"), n.publisher(t, "p", pubsub.PublisherConfig{History: history})
+		check(t, publish(p, 0, count, fixed(size)))
+		time.Sleep(time.Second)
+		got, err := consume(patient(t), s, 0, count, fixed(size))
+		if err != nil || got.received < history/size*9/10 || got.lost == 0 || got.cause != pubsub.Overflow {
+			t.Fatalf("%+v, %v", got, err)
+		}
+		check(t, publish(p, count, count+100, mixed))
+		expectAll(t, s, count, count+100, mixed)
+	})
+}
+
+// Repairs must outpace a paced publisher, or a subscriber that fell behind would stay behind.
+func TestCatchingUpWithAPacedPublisher(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const count, size = 12_000, 1000
+		n := new(network)
+		s := n.subscriber(t, pubsub.SubscriberConfig{Buffer: 256 << 10}, "t")
+		p := n.publisher(t, "p", pubsub.PublisherConfig{History: 2 << 20, Rate: 1 << 20})
+		published := make(chan error)
+		go func() { published <- publish(p, 0, count, fixed(size)) }()
+		time.Sleep(1500 * time.Millisecond)
+		expectAll(t, s, 0, count, fixed(size))
+		if check(t, <-published); s.Stats().Overflows == 0 {
+			t.Error("the buffer never filled")
+		}
+	})
 }
 
 func TestMessageLongerThanTheBuffer(t *testing.T) {

@@ -6,64 +6,104 @@ import (
 	"time"
 
 	"github.com/ringlane/ringlane/pubsub/internal/wire"
+	"github.com/ringlane/ringlane/transport"
 )
 
-// This file is the publisher's side of recovery: heartbeats, which reveal a lost
-// last datagram, and answers to subscribers.
+// This file is the sender's side of recovery: heartbeats, which reveal a lost last
+// datagram, and answers to subscribers.
 //
-// Every answer goes to the group and never to the asker. One repair then serves
-// all who lost that datagram, subscribers on one host can share a port, and a
-// forged request cannot aim traffic at a third party.
+// A forged request must not aim traffic at a third party. A publisher with a group
+// therefore answers to the group and never to the asker. One repair then also serves all
+// who lost that datagram, and subscribers on one host can share a port. A publisher
+// without a group answers only an asker who has proved its address with a cookie.
 
 const (
 	firstHeartbeat = 2 * time.Millisecond   // after the last datagram; each next one waits twice as long
-	repairHoldoff  = 2 * time.Millisecond   // requests for one datagram within this time get one repair
+	repairHoldoff  = 2 * time.Millisecond   // a group's requests for one datagram within this time get one repair
 	repairDepth    = 100 * time.Millisecond // the burst that RepairRate allows
 	repairWindow   = 128                    // datagrams asked for, and repaired, per request
 	maxLingers     = 10
 )
 
-// status builds a Status in b. The caller holds p.mu.
-func (p *Publisher) status(b []byte) []byte {
+// status starts a Status in b. The caller holds p.mu, here and throughout this file.
+func (p *sender) status(b []byte) []byte {
 	h := p.header(wire.Status, p.sent, p.sentMessage)
 	h.Age = p.age()
 	if p.ended {
-		h.Flags = wire.Closing
+		h.Flags |= wire.Closing
 	}
-	return wire.Seal(wire.AppendOldest(h.Append(b[:0]), p.history.oldest))
+	return wire.AppendOldest(h.Append(b[:0]), p.history.oldest)
 }
 
-// control writes a datagram other than fresh data, unlocking p.mu meanwhile.
-func (p *Publisher) control(b []byte) {
+// stamp counts a datagram other than fresh data, and seals it.
+func (p *sender) stamp(b []byte) []byte {
+	p.others++
+	wire.SetOthers(b, p.others)
+	return wire.Seal(b)
+}
+
+// outbox is one goroutine's memory for datagrams other than fresh data.
+type outbox struct {
+	b       []byte
+	batch   [1]transport.Packet
+	targets []*target
+}
+
+// control writes o.b to one target or, if that is nil, to all. It unlocks p.mu meanwhile.
+func (p *sender) control(o *outbox, to *target) {
+	if o.targets = append(o.targets[:0], to); to == nil {
+		o.targets = p.appendTargets(o.targets[:0])
+	}
+	o.batch[0].Data = p.stamp(o.b)
 	p.mu.Unlock()
-	p.boundWrite()
-	err := p.conn.write(b, p.to)
+	failures, err := p.transmit(o.batch[:], o.targets, false)
 	p.mu.Lock()
-	p.noteWrite(err)
+	p.noteFailures(failures, err)
 }
 
-func (p *Publisher) runHeartbeat() {
-	var b []byte
+func (p *sender) announce(o *outbox, flags wire.Flags) {
+	o.b = p.status(o.b)
+	wire.AddFlags(o.b, flags)
+	p.control(o, nil)
+}
+
+// poll asks lossless subscribers how far they have got.
+func (p *sender) poll() { p.announce(&p.pollBox, wire.Poll) }
+
+func (p *sender) runHeartbeat() {
+	var o outbox
 	var seen uint64
+	var expired time.Duration
 	shortest := min(firstHeartbeat, p.cfg.Heartbeat)
 	interval := shortest
 	timer := time.NewTimer(interval)
 	defer timer.Stop()
+	expiry := time.NewTicker(awayAfter / 3)
+	defer expiry.Stop()
 	for {
 		select {
 		case <-timer.C:
 		case <-p.wakeHeart:
+		case <-expiry.C:
+			p.regrow()
+			p.mu.Lock()
+			// After a pause of this process, the reports that came meanwhile are still unread.
+			if now := p.age(); now-expired < awayAfter*2/3 {
+				p.expire()
+			}
+			expired = p.age()
+			p.mu.Unlock()
+			continue
 		case <-p.done:
 			return
 		}
 		p.mu.Lock()
-		if p.sent != seen && p.absent == nil {
+		if group := p.path.group; p.sent != seen && (group == nil || !group.absent.Load()) {
 			seen, interval = p.sent, shortest // data shows the gaps before it as well as a heartbeat would
 		} else {
 			p.heartSlow = true
 			interval += min(interval, p.cfg.Heartbeat-interval)
-			b = p.status(b)
-			p.control(b)
+			p.announce(&o, 0)
 		}
 		p.mu.Unlock()
 		timer.Reset(interval)
@@ -71,42 +111,45 @@ func (p *Publisher) runHeartbeat() {
 }
 
 // linger announces the end until subscribers have stopped asking for repairs, and
-// then that no more will come.
-func (p *Publisher) linger() {
+// then that no more will come. It takes p.mu itself.
+func (p *sender) linger() {
 	const announcements, farewells = 20, 3 // each is repeated, in case of loss
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	var b []byte
+	var o outbox
 	start := p.age()
 	for now := start; p.sent > 0 && now-max(start, p.lastRequest) < p.cfg.Linger && now-start < maxLingers*p.cfg.Linger; now = p.age() {
-		b = p.status(b)
-		p.control(b)
+		p.announce(&o, 0)
 		p.mu.Unlock()
 		time.Sleep(p.cfg.Linger / announcements)
 		p.mu.Lock()
 	}
 	p.history.oldest = p.sent
 	for range farewells {
-		b = p.status(b)
-		p.control(b)
+		p.announce(&o, 0)
 	}
 }
 
-// repairer answers requests. All that it sends is charged to the asker's bucket and
-// to a common one, and it keeps nothing per asker, so a flood costs no memory.
+// repairer answers requests. All that it sends is charged to the asker's bucket and to a
+// common one. The buckets are shared, so a flood from many addresses costs no memory.
 type repairer struct {
-	*Publisher
+	*sender
 	total      bucket
 	askers     [64]bucket // shared by the addresses that hash alike
 	seed       maphash.Seed
-	buffer     []byte
+	cookies    cookies
+	out        outbox
 	statusFrom time.Duration
+
+	// Of the request in hand:
+	asker *bucket
+	to    *target
 }
 
-func (p *Publisher) runRepairs() {
+func (p *sender) runRepairs() {
 	r := repairer{
-		Publisher: p, total: newBucket(p.cfg.RepairRate, repairDepth),
-		seed: maphash.MakeSeed(), buffer: make([]byte, 0, p.cfg.DatagramSize),
+		sender: p, total: newBucket(p.cfg.RepairRate, repairDepth), seed: maphash.MakeSeed(),
+		cookies: newCookies(), out: outbox{b: make([]byte, 0, p.cfg.DatagramSize)},
 	}
 	for i := range r.askers {
 		r.askers[i] = newBucket(p.cfg.RepairRate/2+1, repairDepth)
@@ -117,8 +160,18 @@ func (p *Publisher) runRepairs() {
 	p.fail(err)
 }
 
+// handle takes one datagram from the connection. It takes p.mu itself.
 func (r *repairer) handle(d *wire.Datagram, from peer) {
-	if d.Publisher != r.id || d.Kind != wire.Nak && d.Kind != wire.Join {
+	if d.Kind != wire.Nak && d.Kind != wire.Join {
+		r.conn.foreign.Add(1)
+		return
+	}
+	report, reported := d.Report()
+	if r.path.group == nil && reported {
+		if !r.proven(d, &report, from) {
+			return
+		}
+	} else if r.path.group == nil || d.Publisher != r.id {
 		r.conn.foreign.Add(1)
 		return
 	}
@@ -126,79 +179,115 @@ func (r *repairer) handle(d *wire.Datagram, from peer) {
 	if from.other != nil {
 		hash = maphash.String(r.seed, from.other.String())
 	}
-	asker := &r.askers[hash%uint64(len(r.askers))]
+	r.asker, r.to = &r.askers[hash%uint64(len(r.askers))], r.path.group
 
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	var subscriber *remote
+	if reported {
+		var arrived bool
+		if subscriber, arrived = r.heardFrom(&report, from); r.to == nil {
+			if subscriber == nil {
+				return
+			}
+			if r.to = subscriber.target; arrived || report.Flags&wire.Hello != 0 {
+				r.answer(r.status(r.out.b))
+			}
+		}
+		if d.Kind == wire.Nak && d.Count == 0 {
+			return
+		}
+	}
 	r.stats.Requests++
 	r.lastRequest = r.age()
 	if d.Kind == wire.Nak {
-		r.repair(d, asker)
-	} else if r.allowed(asker) {
-		r.answer(r.start(d.Age), asker)
+		r.repair(d)
+	} else if r.allowed() {
+		h := r.start(d.Age, report.Flags&wire.Replay != 0)
+		if subscriber != nil {
+			subscriber.message = max(subscriber.message, h.Message)
+		}
+		r.answer(h.Append(r.out.b[:0]))
 	}
 }
 
-func (r *repairer) allowed(asker *bucket) bool {
-	if now := r.age(); asker.wait(now) > 0 || r.total.wait(now) > 0 {
+// proven reports whether a request has a valid cookie. Unless it has the latest, the
+// answer is one Challenge, which is shorter than the request. The caller does not hold p.mu.
+func (r *repairer) proven(d *wire.Datagram, report *wire.Report, from peer) bool {
+	now := r.age() + cookieEpoch // keeps the epoch before from being negative
+	cookie := r.cookies.make(report.Subscriber, from, now)
+	if d.Publisher == r.id && report.Cookie == cookie {
+		return true
+	}
+	if report.Flags&wire.Leaving == 0 {
+		h := r.header(wire.Challenge, d.Sequence, 0)
+		r.out.b = wire.Seal(wire.AppendChallenge(h.Append(r.out.b[:0]), report.Subscriber, cookie))
+		r.boundWrite()
+		_ = r.conn.write(r.out.b, from) // the subscriber asks again
+	}
+	return d.Publisher == r.id && report.Cookie == r.cookies.make(report.Subscriber, from, now-cookieEpoch)
+}
+
+func (r *repairer) allowed() bool {
+	if now := r.age(); r.asker.wait(now) > 0 || r.total.wait(now) > 0 {
 		r.stats.Throttled++
 		return false
 	}
 	return true
 }
 
-func (r *repairer) answer(b []byte, asker *bucket) {
-	asker.take(len(b))
+func (r *repairer) answer(b []byte) {
+	r.asker.take(len(b))
 	r.total.take(len(b))
-	r.control(b)
+	r.out.b = b
+	r.control(&r.out, r.to)
 }
 
-func (r *repairer) repair(nak *wire.Datagram, asker *bucket) {
+func (r *repairer) repair(nak *wire.Datagram) {
 	left, expired := repairWindow, false
 	for i := range int(nak.Count) {
 		first, end := nak.Range(i)
 		if first < r.history.oldest && !expired {
 			expired = true
-			r.reportExpired(asker)
+			r.reportExpired()
 		}
 		// The history moves on whenever the lock is released for a write.
 		for next := max(first, r.history.oldest); next < min(end, r.sent) && left > 0; next = max(next+1, r.history.oldest) {
 			left--
 			e, now := r.history.entry(next), r.age()
-			if now < e.repairFrom {
+			if r.path.group != nil && now < e.repairFrom {
 				continue
 			}
-			if !r.allowed(asker) {
+			if !r.allowed() {
 				return
 			}
 			e.repairFrom = now + repairHoldoff
 			r.stats.Repairs++
-			b := r.buffer[:e.size]
-			copy(b, r.history.datagram(next))
-			wire.SetFlags(b, wire.Repair)
-			r.answer(wire.Seal(b), asker)
+			r.out.b = append(r.out.b[:0], r.history.datagram(next)...)
+			wire.AddFlags(r.out.b, wire.Repair)
+			r.answer(r.out.b)
 		}
 	}
 }
 
 // reportExpired tells subscribers how far back the history goes.
-func (r *repairer) reportExpired(asker *bucket) {
+func (r *repairer) reportExpired() {
 	r.stats.Expired++
-	if now := r.age(); now >= r.statusFrom && r.allowed(asker) {
+	if now := r.age(); (r.path.group == nil || now >= r.statusFrom) && r.allowed() {
 		r.statusFrom = now + repairHoldoff
-		r.answer(r.status(r.buffer), asker)
+		r.answer(r.status(r.out.b))
 	}
 }
 
-// start builds the answer to a Join: the first datagram sent at the given age or
-// later, as far as the history shows.
-func (r *repairer) start(age time.Duration) []byte {
+// start returns the answer to a Join: the first datagram sent at the given age or later,
+// as far as the history shows, or else for a replay the oldest.
+func (r *repairer) start(age time.Duration, replay bool) wire.Header {
 	h := r.header(wire.Start, 0, 0)
 	h.Age = age
-	if age > r.firstSend {
+	if replay || age > r.firstSend {
 		oldest := r.history.oldest
 		h.Sequence = oldest + uint64(sort.Search(int(r.sent-oldest), func(i int) bool {
-			return wire.View(r.history.datagram(oldest+uint64(i))).Age >= age
+			return replay || wire.View(r.history.datagram(oldest+uint64(i))).Age >= age
 		}))
 		h.Message = r.sentMessage
 		if h.Sequence < r.sent {
@@ -206,5 +295,5 @@ func (r *repairer) start(age time.Duration) []byte {
 			h.Message, _ = d.Span()
 		}
 	}
-	return wire.Seal(h.Append(r.buffer))
+	return h
 }

@@ -6,13 +6,20 @@ import (
 	"github.com/ringlane/ringlane/pubsub/internal/wire"
 )
 
-// This file is the subscriber's side of recovery: when to ask, and when to give up.
+// This file is the receiver's side of recovery and flow control: when to ask, when to
+// report, and when to give up.
 
 const (
 	reorderDelay = time.Millisecond       // a gap may close by itself within this time
 	firstRetry   = 4 * time.Millisecond   // doubles with each request that gets no answer
 	lastRetry    = 100 * time.Millisecond // well within a publisher's default Linger
 	writeTimeout = time.Second            // keeps one unreachable publisher from blocking requests to others
+	leaveTimeout = 250 * time.Millisecond // bounds the writes of Close
+
+	// Reports are not acknowledged. The first few come in quick succession, in case of loss.
+	firstReport = 20 * time.Millisecond
+	busyReport  = 100 * time.Millisecond
+	idleReport  = time.Second
 )
 
 // request is the state of a stream's negative acknowledgements.
@@ -24,6 +31,14 @@ type request struct {
 	rtt   time.Duration // smoothed time to an answer
 }
 
+// reporting is the state of a stream's reports.
+type reporting struct {
+	due      time.Duration
+	interval time.Duration
+	mark     uint64 // what progress was last judged by
+	progress uint64
+}
+
 // answered notes the arrival of a repair that was needed.
 func (r *request) answered(sequence uint64, now time.Duration) {
 	if r.asked != 0 {
@@ -31,22 +46,36 @@ func (r *request) answered(sequence uint64, now time.Duration) {
 	}
 	r.asked, r.tries = 0, 0
 	if sequence == r.last {
-		r.due = 0 // the window has been served, so what is still missing can be asked for
+		r.due = now // the window has been served, so what is still missing can be asked for
 	}
 }
 
-// schedule makes sure that the timer asks for what st is missing. The caller holds s.mu.
-func (s *Subscriber) schedule(st *stream, now time.Duration) {
+// polled makes a report due at once, if a datagram's flags ask for one.
+func (st *stream) polled(flags wire.Flags) {
+	if st.protected && flags&wire.Poll != 0 {
+		st.report.due = 0
+	}
+}
+
+// schedule makes sure that the timer sends what st has to send. The caller holds s.mu.
+func (s *receiver) schedule(st *stream, now time.Duration) {
+	if st.tracks {
+		s.wakeAt(st.report.due, now)
+	}
 	r := &st.request
-	if !st.missing() {
+	if !st.missing() || st.need > 0 {
 		*r = request{rtt: r.rtt}
 		return
 	}
 	if r.due == 0 {
 		r.due = now + reorderDelay
 	}
+	s.wakeAt(r.due, now)
+}
+
+func (s *receiver) wakeAt(due, now time.Duration) {
 	// A time in the past would look to tick like a pause of the process.
-	if due := max(r.due, now); due < s.timerAt {
+	if due = max(due, now); due < s.timerAt {
 		s.timerAt = due
 		signal(s.wakeTimer)
 	}
@@ -59,8 +88,19 @@ type outgoing struct {
 	buffer [minDatagram]byte
 }
 
-func (s *Subscriber) runTimer() {
-	var out []outgoing
+// outgoings is the requests of one tick.
+type outgoings []outgoing
+
+// add returns an empty request's buffer. Finish completes it.
+func (out *outgoings) add(to peer) []byte {
+	*out = append(*out, outgoing{to: to})
+	return (*out)[len(*out)-1].buffer[:0]
+}
+
+func (out outgoings) finish(b []byte) { out[len(out)-1].size = len(wire.Seal(b)) }
+
+func (s *receiver) runTimer() {
+	var out outgoings
 	timer := time.NewTimer(0)
 	defer timer.Stop()
 	for {
@@ -71,10 +111,11 @@ func (s *Subscriber) runTimer() {
 			return
 		}
 		s.mu.Lock()
-		out = s.tick(out[:0], s.age())
+		out = out[:0]
+		s.tick(&out, s.age())
 		timer.Reset(s.timerAt - s.age())
 		s.mu.Unlock()
-		for i := range out {
+		for i := 0; i < len(out) && !s.closed.Load(); i++ {
 			_ = s.conn.SetWriteDeadline(time.Now().Add(writeTimeout)) // fails only if the write does too
 			if err := s.conn.write(out[i].buffer[:out[i].size], out[i].to); err != nil {
 				s.mu.Lock()
@@ -86,25 +127,27 @@ func (s *Subscriber) runTimer() {
 	}
 }
 
-// tick applies the timeouts, and appends the requests that are due.
-func (s *Subscriber) tick(out []outgoing, now time.Duration) []outgoing {
+// tick applies the timeouts, and adds the requests and reports that are due.
+func (s *receiver) tick(out *outgoings, now time.Duration) {
 	timeout := s.cfg.Timeout
 	// Time during which this process did not run says nothing about publishers.
 	paused := now - s.timerAt
-	s.timerAt = now + max(timeout/8, time.Millisecond)
+	s.timerAt = now + min(max(timeout/8, time.Millisecond), auditEvery)
 	for _, st := range s.streams {
-		if paused > timeout/4 {
+		if paused > min(timeout/4, stuckAfter/2) {
 			st.heard, st.advanced = min(now, st.heard+paused), min(now, st.advanced+paused)
 		}
+		s.evictStuck(st, now)
 		switch {
 		case st.silent:
+		case st.need > 0: // it waits for Receive, not for the publisher
 		case now-st.heard > timeout && st.closing:
 			st.silent = true
 			s.giveUp(st, Expired)
 		case now-st.heard > timeout:
 			st.silent = true
 			s.giveUp(st, Silent)
-			s.report(st, 0)
+			s.reportLoss(st, 0, Silent)
 			st.cause = Expired
 		case !st.missing():
 		case now-st.advanced > timeout:
@@ -112,40 +155,135 @@ func (s *Subscriber) tick(out []outgoing, now time.Duration) []outgoing {
 		case now-st.heard > timeout/4: // probably gone; its next datagram restarts the asking
 		default:
 			if st.request.due <= now {
-				out = append(out, outgoing{to: st.from})
-				o := &out[len(out)-1]
-				o.size = len(st.ask(o.buffer[:0], now))
+				out.finish(s.ask(st, out.add(st.from), now))
 				s.stats.Requests++
 			}
 			s.timerAt = min(s.timerAt, st.request.due)
 		}
+		if st.tracks && !st.silent {
+			if st.report.due <= now {
+				s.addReport(out, st.from, st.id, st, 0)
+				st.nextReport(now)
+			}
+			s.timerAt = min(s.timerAt, st.report.due)
+		}
 	}
-	return out
+	s.relieve(now)
+	s.greetSources(out, now)
+	s.checkUnheard(now, paused)
 }
 
 // ask builds the stream's next request in b, and sets the time of the one after.
-func (st *stream) ask(b []byte, now time.Duration) []byte {
+func (s *receiver) ask(st *stream, b []byte, now time.Duration) []byte {
 	r := &st.request
 	r.asked = now // timing from an earlier request would take its loss for delay
 	r.due = now + min(lastRetry, max(firstRetry, 2*r.rtt)<<min(r.tries, 8))
 	r.tries++
+	index, cookie := s.cookieFor(st.id)
+	h := wire.Header{Kind: wire.Nak, Publisher: st.id, Sequence: index}
 	if st.joinAge != 0 {
-		h := wire.Header{Kind: wire.Join, Publisher: st.id, Age: st.joinAge}
-		return wire.Seal(h.Append(b))
+		h.Kind, h.Age = wire.Join, st.joinAge
+		b = h.Append(b)
+	} else {
+		// Repairs that there is no room for would only burden the publisher and the others.
+		room := s.cfg.Buffer - s.used + st.credit
+		if st.partial != nil {
+			room += st.partial.total - len(st.partial.Body)
+		}
+		b = st.appendGaps(h.Append(b), uint64(min(max(room/max(st.size, 1), 1), repairWindow)))
 	}
-	h := wire.Header{Kind: wire.Nak, Publisher: st.id}
-	b = h.Append(b)
-	first, left := st.next, uint64(repairWindow)
-	for i := 0; first < st.end && left > 0 && h.Count < wire.MaxRanges; i++ {
+	if !st.tracks {
+		return b
+	}
+	report := s.reportOn(st, cookie)
+	return report.Append(b)
+}
+
+// appendGaps appends ranges for the first missing datagrams, up to the given number, to a Nak.
+func (st *stream) appendGaps(b []byte, left uint64) []byte {
+	ranges := 0
+	for first := st.next; first < st.end && left > 0 && ranges < wire.MaxRanges; ranges++ {
 		after := run{first: st.end, end: st.end}
-		if i < len(st.early) {
-			after = st.early[i]
+		if ranges < len(st.early) {
+			after = st.early[ranges]
 		}
 		count := min(after.first-first, left)
 		b = wire.AppendRange(b, first, uint16(count))
-		h.Count++
-		r.last, left, first = first+count-1, left-count, after.end
+		st.request.last, left, first = first+count-1, left-count, after.end
 	}
-	wire.SetCount(b, h.Count)
-	return wire.Seal(b)
+	wire.SetCount(b, uint16(ranges))
+	return b
+}
+
+// reportOn describes our place in a stream, which is nil if it has not been heard yet.
+func (s *receiver) reportOn(st *stream, cookie uint64) wire.Report {
+	report := wire.Report{Subscriber: s.id, Cookie: cookie}
+	if s.cfg.Lossless {
+		report.Flags |= wire.Lossless
+	}
+	if s.cfg.Replay {
+		report.Flags |= wire.Replay
+	}
+	if st == nil || st.joinAge != 0 {
+		return report // a publisher that waits for us then keeps all that it has
+	}
+	// While the stream's messages wait for Receive, any message that it returns brings
+	// their turn closer, even one from another publisher.
+	unread, mark := st.enqueued-st.taken.Load(), st.nextMessage
+	if unread > 0 || st.need > 0 {
+		mark = s.received.Load()
+	}
+	if r := &st.report; mark != r.mark {
+		r.mark = mark
+		r.progress++
+	}
+	report.Next, report.Message, report.Progress = st.next, st.nextMessage-unread, st.report.progress
+	return report
+}
+
+// addReport adds a report without a request.
+func (s *receiver) addReport(out *outgoings, to peer, publisher uint64, st *stream, flags wire.ReportFlags) {
+	index, cookie := s.cookieFor(publisher)
+	h := wire.Header{Kind: wire.Nak, Publisher: publisher, Sequence: index}
+	report := s.reportOn(st, cookie)
+	report.Flags |= flags
+	out.finish(report.Append(h.Append(out.add(to))))
+}
+
+func (st *stream) nextReport(now time.Duration) {
+	r := &st.report
+	r.interval = min(max(2*r.interval, firstReport), idleReport)
+	switch {
+	case st.closing:
+		r.due = now + forever
+	case st.enqueued != st.taken.Load() || st.missing():
+		r.due = now + min(r.interval, busyReport)
+	default:
+		r.due = now + r.interval
+	}
+}
+
+// leave tells publishers that the subscriber is closing. If they miss it, they find out by
+// its silence.
+func (s *receiver) leave() {
+	const copies = 3
+	var out outgoings
+	s.mu.Lock()
+	for _, st := range s.streams {
+		if st.tracks && !st.silent && !st.closing {
+			s.addReport(&out, st.from, st.id, st, wire.Leaving)
+		}
+	}
+	for _, src := range s.sources {
+		if src.cookie != 0 && s.streams[src.publisher] == nil {
+			s.addReport(&out, src.peer, src.publisher, nil, wire.Leaving)
+		}
+	}
+	s.mu.Unlock()
+	_ = s.conn.SetWriteDeadline(time.Now().Add(leaveTimeout)) // fails only if the writes do too
+	for i := range copies * len(out) {
+		if o := &out[i%len(out)]; o.size > 0 && s.conn.write(o.buffer[:o.size], o.to) != nil {
+			o.size = 0
+		}
+	}
 }

@@ -2,29 +2,40 @@ package pubsub
 
 import (
 	"net"
+	"sync/atomic"
 	"time"
 
 	"github.com/ringlane/ringlane/pubsub/internal/wire"
 )
 
-// stream is what a subscriber knows of one run of one publisher. Subscriber.mu
+// stream is what a receiver knows of one run of one publisher. Subscriber.mu
 // guards it, and is held throughout this file. Times are the subscriber's age.
 type stream struct {
-	id, name uint64
-	from     peer
-	addr     net.Addr
+	id, name  uint64
+	from      peer
+	addr      net.Addr
+	tracks    bool // the publisher wants reports; the first release does not
+	protected bool // it waits for us
 
 	// Datagrams before next have been dealt with, and those before end are known to
 	// exist. Every message before nextMessage has been queued, filtered or counted
 	// as lost, exactly once; those before endMessage are known to exist.
 	next, end               uint64
 	nextMessage, endMessage uint64
+	floor                   uint64 // datagrams before this that are not held will never come
 
-	early     runs // datagrams after next
-	fragments list // of message nextMessage, in order
-	have      int  // bytes of that message
-	pending   int  // bytes of Buffer in early and fragments
-	queued    int  // items in the ready queue or under the cursor
+	early    runs   // datagrams from next on
+	partial  *item  // message nextMessage, as far as its fragments have come
+	unwanted uint64 // 1 more than the number of the latest long message on another topic
+	size     int    // the cost of the largest datagram lately
+
+	// See buffer.go.
+	need, credit int
+	overflowed   bool // something that is still missing was dropped for want of room
+
+	queued   int           // items in the ready queue or under the cursor
+	enqueued uint64        // messages that have gone into the ready queue
+	taken    atomic.Uint64 // those of them that Receive has dealt with
 
 	cause    Cause      // of the latest skip, for when its size becomes known
 	lastLoss *LossError // the stream's last queued item, if that is a loss
@@ -34,26 +45,43 @@ type stream struct {
 	advanced time.Duration // the last time that next moved, or nothing was missing
 	joinAge  time.Duration // if not 0, the stream is held until Start tells where it stood at this age
 	request  request
+	report   reporting
+	tally    tally
 
+	replaying bool // it has yet to find its oldest message, and what has expired until then is no loss
 	closing   bool // the publisher has said where the stream ends, or has been replaced
 	silent    bool // it has timed out since it was last heard
 	restarted bool // Receive has yet to say so; only Receive touches this once items are queued
 }
 
-// missing reports whether the stream waits for something from its publisher.
+// missing reports whether the stream has not caught up with its publisher.
 func (st *stream) missing() bool { return st.next < st.end || st.joinAge != 0 }
 
-// handle takes one datagram from the connection.
-func (s *Subscriber) handle(d *wire.Datagram, from peer) {
+// holding reports whether the stream has a part of the Buffer, outside the ready queue.
+func (st *stream) holding() bool { return len(st.early) > 0 || st.partial != nil || st.credit > 0 }
+
+// handle takes one datagram from the connection. It takes s.mu itself.
+func (s *receiver) handle(d *wire.Datagram, from peer) {
+	if d.Kind == wire.Part {
+		if d = s.joiners[d.Publisher%uint64(len(s.joiners))].Add(d); d == nil {
+			return
+		}
+	}
 	if d.Kind == wire.Nak || d.Kind == wire.Join {
 		s.conn.foreign.Add(1)
 		return
 	}
-	data := d.Kind == wire.Messages || d.Kind == wire.Fragment
-	unwanted := data && s.topics.unwanted(d)
+	if d.Kind == wire.Messages {
+		s.scratch.keepWanted(d, &s.topics)
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	now := s.age()
+	if d.Kind == wire.Challenge {
+		s.challenged(d, now)
+		return
+	}
+	data := d.Kind == wire.Messages || d.Kind == wire.Fragment
 	if data {
 		s.stats.Datagrams++
 	}
@@ -62,29 +90,37 @@ func (s *Subscriber) handle(d *wire.Datagram, from peer) {
 		return
 	}
 	st.started, st.heard, st.silent = min(st.started, now-d.Age), now, false
-	next, idle := st.next, !st.missing()
+	if !st.missing() {
+		st.advanced = now
+	}
+	next := st.next
 	switch {
 	case data:
-		s.accept(st, d, unwanted, now)
+		s.accept(st, d, now)
 	case d.Kind == wire.Status:
-		st.learn(d.Sequence, d.Message)
-		st.closing = st.closing || d.Flags&wire.Closing != 0
-		if d.Oldest() > st.next {
-			s.skip(st, d.Oldest(), 0, Expired)
-		}
+		s.takeStatus(st, d)
 	case st.joinAge != 0 && d.Age == st.joinAge:
-		if d.Sequence < st.next {
-			st.next, st.nextMessage = d.Sequence, min(st.nextMessage, d.Message)
+		s.join(st, d)
+	}
+	s.audit.missed += st.tally.count(d, st)
+	s.settle(st, next, now)
+	s.relieve(now)
+}
+
+// settle delivers what st can, and schedules its requests. Before, st.next was next.
+func (s *receiver) settle(st *stream, next uint64, now time.Duration) {
+	s.drain(st, false)
+	if !st.missing() {
+		if st.closing || st.partial == nil {
+			// No later datagram is at hand to show what a skip, or an early Close, has cost.
+			s.lose(st, st.endMessage, st.cause)
 		}
-		st.joinAge, st.request = 0, request{}
-		s.drain(st)
+		s.withdraw(st)
+		st.overflowed = false
 	}
-	if !st.missing() && (st.closing || st.fragments.head == nil) {
-		// No later datagram is at hand to show what a skip, or an early Close, has cost.
-		s.lose(st, st.endMessage)
-	}
-	if idle || st.next != next {
+	if st.next != next {
 		st.advanced = now
+		st.report.due = min(st.report.due, now+busyReport)
 	}
 	s.schedule(st, now)
 }
@@ -93,8 +129,26 @@ func (st *stream) learn(end, endMessage uint64) {
 	st.end, st.endMessage = max(st.end, end), max(st.endMessage, endMessage)
 }
 
-// accept takes a datagram that holds messages.
-func (s *Subscriber) accept(st *stream, d *wire.Datagram, unwanted bool, now time.Duration) {
+func (s *receiver) takeStatus(st *stream, d *wire.Datagram) {
+	st.learn(d.Sequence, d.Message)
+	st.closing = st.closing || d.Flags&wire.Closing != 0
+	st.polled(d.Flags)
+	if d.Oldest() <= st.next || st.joinAge != 0 && st.protected && !st.closing {
+		return
+	}
+	st.floor, st.joinAge = max(st.floor, d.Oldest()), 0
+	switch {
+	case st.protected:
+		st.cause = Dropped
+	case st.overflowed:
+		st.cause = Overflow
+	default:
+		st.cause = Expired
+	}
+}
+
+// accept takes a datagram that holds messages. If it is a Messages, s.scratch has what is wanted of it.
+func (s *receiver) accept(st *stream, d *wire.Datagram, now time.Duration) {
 	if _, held := st.early.find(d.Sequence); held || d.Sequence < st.next {
 		s.stats.Duplicates++
 		return
@@ -108,157 +162,135 @@ func (s *Subscriber) accept(st *stream, d *wire.Datagram, unwanted bool, now tim
 		s.stats.Repaired++
 		st.request.answered(d.Sequence, now)
 	}
-	body := d.Body
-	if unwanted {
-		body = nil
+	it := &s.scratch
+	if d.Kind == wire.Fragment {
+		it = &item{Datagram: *d}
+		if piece := d.Piece(); piece.Offset == 0 && !wants(&s.topics, piece.Topic.Name) {
+			st.unwanted = d.Message + 1
+		}
+		if st.unwanted == d.Message+1 {
+			it.Body = nil
+		}
 	}
-	cost, inTurn := itemCost(len(body)), d.Sequence == st.next && st.joinAge == 0
+	st.size = max(st.size-st.size/16, itemCost(len(it.Body)))
 	switch {
-	case inTurn && unwanted: // freed at once
-	case s.used+cost > s.cfg.Buffer:
-		// Receive has fallen behind. Asking for repairs that there is no room for
-		// would only burden the publisher and the other subscribers.
+	case d.Sequence == st.next && st.joinAge == 0 && s.deliver(st, it, false, false):
+	case s.roomForEarly(st, itemCost(len(it.Body))):
+		st.early.insert(it.clone())
+	default: // it is asked for again, when there is room
 		s.stats.Overflows++
-		s.skip(st, d.Sequence+1, endMessage, Overflow)
-		return
-	case inTurn && d.Kind == wire.Messages: // goes straight to the ready queue
-	case !s.makeRoom(st, cost, inTurn):
-		s.stats.Overflows++
-		return // it will be asked for again
+		st.overflowed = true
 	}
-	it := newItem(st, &d.Header, body)
-	s.used += cost
-	s.hold(st, cost)
-	if inTurn {
-		st.next++
-		s.deliver(st, it)
-	} else {
-		st.early.insert(it)
-	}
-	s.drain(st)
 }
 
-func (s *Subscriber) hold(st *stream, cost int) {
-	st.pending += cost
-	s.pending += cost
-}
-
-// makeRoom keeps what streams hold within half the Buffer, at the expense of
-// those that have been stuck longest. It reports false if the new datagram of st
-// should give way instead.
-func (s *Subscriber) makeRoom(st *stream, cost int, inTurn bool) bool {
-	for s.pending+cost > s.cfg.Buffer/2 {
-		victim := st
-		for _, other := range s.streams {
-			if other.pending > 0 && (victim.pending == 0 || other.advanced < victim.advanced) {
-				victim = other
-			}
-		}
+// drain delivers the early datagrams whose turn has come, and passes over those that will
+// never come. It stops at a message that the Buffer has no room for or, with force, loses it.
+func (s *receiver) drain(st *stream, force bool) {
+	for st.joinAge == 0 {
 		switch {
-		case victim == st && !inTurn:
-			return false
-		case len(victim.early) > 0:
-			s.discard(victim, victim.early.remove(len(victim.early)-1).list)
-		case victim.pending > 0:
-			victim.cause = Overflow
-			s.lose(victim, victim.nextMessage+1)
+		case len(st.early) > 0 && st.early[0].first == st.next:
+			if !s.deliver(st, st.early[0].head, true, force) {
+				return
+			}
+			s.freeEarly(st.early.pop())
+		case st.next < st.floor:
+			if st.next = st.floor; len(st.early) > 0 {
+				st.next = min(st.next, st.early[0].first)
+			}
+			s.dropPartial(st)
 		default:
-			return true // nothing is held, and one datagram always fits
+			return
 		}
 	}
-	return inTurn || len(st.early) < maxRuns
-}
-
-// discard frees items that st holds.
-func (s *Subscriber) discard(st *stream, l list) {
-	for it := l.pop(); it != nil; it = l.pop() {
-		s.hold(st, -it.cost())
-		s.free(it)
-	}
-}
-
-// drain delivers the early datagrams whose turn has come.
-func (s *Subscriber) drain(st *stream) {
-	for st.joinAge == 0 && len(st.early) > 0 && st.early[0].first <= st.next {
-		r := st.early.remove(0)
-		st.next = r.end
-		for it := r.pop(); it != nil; it = r.pop() {
-			s.deliver(st, it)
-		}
-	}
-}
-
-// skip stops waiting for the datagrams before end, and delivers those that came.
-// Messages before endMessage are accounted for; the loss of later ones shows in
-// the next datagram.
-func (s *Subscriber) skip(st *stream, end, endMessage uint64, cause Cause) {
-	st.joinAge, st.cause = 0, cause
-	for len(st.early) > 0 && st.early[0].first < end {
-		st.next = st.early[0].first
-		s.drain(st)
-	}
-	if st.next < end {
-		st.next = end
-		s.dropFragments(st)
-	}
-	s.lose(st, endMessage)
-	s.drain(st)
 }
 
 // giveUp accounts for everything known of st, and leaves it holding nothing.
-func (s *Subscriber) giveUp(st *stream, cause Cause) { s.skip(st, st.end, st.endMessage, cause) }
-
-func (s *Subscriber) dropFragments(st *stream) {
-	s.discard(st, st.fragments)
-	st.fragments, st.have = list{}, 0
+func (s *receiver) giveUp(st *stream, cause Cause) {
+	s.withdraw(st)
+	st.floor, st.joinAge, st.cause = st.end, 0, cause
+	s.drain(st, true)
+	s.lose(st, st.endMessage, cause)
 }
 
-// deliver takes the datagram whose turn it is. Whatever its numbers claim, no
-// message is queued twice, out of order, or with a piece missing.
-func (s *Subscriber) deliver(st *stream, it *item) {
-	s.lose(st, it.Message)
+func (s *receiver) dropPartial(st *stream) {
+	if st.partial != nil {
+		s.used -= st.partial.cost()
+		st.partial.free()
+		st.partial = nil
+	}
+}
+
+// deliver takes what it needs from the datagram whose turn it is, and advances st.next.
+// It returns false if the Buffer has no room. A held datagram is in the Buffer already.
+// Whatever its numbers claim, no message is queued twice, out of order, or incomplete.
+func (s *receiver) deliver(st *stream, it *item, held, force bool) bool {
+	s.lose(st, it.Message, st.cause)
 	count := uint64(1)
 	if it.Kind == wire.Messages {
 		count = uint64(it.Count)
 	}
 	switch {
 	case it.Message < st.nextMessage: // the rest of a message that is lost or unwanted
-		s.discard(st, list{it, it})
-	case len(it.Body) == 0:
-		s.dropFragments(st)
-		s.discard(st, list{it, it})
-		s.filtered.Add(count)
-		st.nextMessage += count
-	case it.Kind == wire.Messages:
-		s.dropFragments(st)
-		s.enqueue(st, it)
-		st.nextMessage += count
+	case it.Kind == wire.Fragment && len(it.Body) > 0:
+		if !s.assemble(st, it, force) {
+			return false
+		}
 	default:
-		s.assemble(st, it)
+		s.dropPartial(st)
+		if len(it.Body) > 0 {
+			if cost := itemCost(len(it.Body)); held {
+				s.used += cost
+			} else if !s.claim(st, cost) {
+				return false
+			}
+			s.enqueue(st, it.clone())
+		}
+		s.filtered.Add(count - uint64(it.wanted))
+		st.nextMessage, st.replaying = st.nextMessage+count, false
 	}
+	st.next++
+	st.polled(it.Flags)
+	return true
 }
 
-func (s *Subscriber) assemble(st *stream, it *item) {
+// assemble adds a fragment to its message. The first one claims room for all of it, so
+// that a message which has been begun can always be finished.
+func (s *receiver) assemble(st *stream, it *item, force bool) bool {
 	piece := it.Piece()
-	st.fragments.push(it)
-	if piece.Offset != st.have || piece.Total != st.fragments.head.Piece().Total {
-		s.lose(st, it.Message+1)
-		return
-	}
-	if st.have += len(piece.Data); st.have == piece.Total {
-		for it := st.fragments.pop(); it != nil; it = st.fragments.pop() {
-			s.enqueue(st, it)
+	if piece.Offset == 0 {
+		s.dropPartial(st)
+		switch cost := itemCost(piece.Total); {
+		case cost > s.cfg.Buffer, force && s.used+cost > s.cfg.Buffer:
+			s.lose(st, it.Message+1, Overflow)
+			return true
+		case force:
+			s.used += cost
+		case !s.claim(st, cost):
+			return false
 		}
-		st.have = 0
+		whole := newItem(piece.Total)
+		whole.Header, whole.total, whole.wanted = it.Header, piece.Total, 1
+		whole.topic = append(whole.topic, piece.Topic.Name...)
+		st.partial, st.replaying = whole, false
+	}
+	whole := st.partial
+	if whole == nil || piece.Offset != len(whole.Body) || piece.Total != whole.total {
+		s.lose(st, it.Message+1, st.cause)
+		return true
+	}
+	if whole.Body = append(whole.Body, piece.Data...); len(whole.Body) == whole.total {
+		s.enqueue(st, whole)
+		st.partial = nil
 		st.nextMessage++
 	}
+	return true
 }
 
-// enqueue hands an item that st holds to Receive.
-func (s *Subscriber) enqueue(st *stream, it *item) {
-	s.hold(st, -it.cost())
+// enqueue hands an item, whose cost has been charged, to Receive.
+func (s *receiver) enqueue(st *stream, it *item) {
+	it.stream, st.lastLoss = st, it.loss
 	st.queued++
-	st.lastLoss = it.loss
+	st.enqueued += uint64(it.wanted)
 	if s.ready.head == nil {
 		signal(s.wakeReceiver)
 	}
@@ -266,24 +298,28 @@ func (s *Subscriber) enqueue(st *stream, it *item) {
 }
 
 // lose reports the messages before end that are not accounted for yet.
-func (s *Subscriber) lose(st *stream, end uint64) {
-	if end > st.nextMessage {
-		s.dropFragments(st)
-		s.report(st, end-st.nextMessage)
+func (s *receiver) lose(st *stream, end uint64, cause Cause) {
+	if end <= st.nextMessage {
+		return
+	}
+	s.dropPartial(st)
+	if st.replaying && (cause == Expired || cause == Dropped) {
+		st.nextMessage = end
+	} else {
+		s.reportLoss(st, end-st.nextMessage, cause)
 	}
 }
 
-// report queues a loss. That must work when the Buffer is full, so it overdraws;
+// reportLoss queues a loss. That must work when the Buffer is full, so it overdraws;
 // but losses with nothing between them merge, which bounds the overdraft.
-func (s *Subscriber) report(st *stream, count uint64) {
+func (s *receiver) reportLoss(st *stream, count uint64, cause Cause) {
 	if st.lastLoss == nil {
-		it := newItem(st, &wire.Header{}, nil)
-		it.loss = &LossError{Publisher: st.id, From: st.addr, First: st.nextMessage, Cause: st.cause}
+		it := newItem(0)
+		it.loss = &LossError{Publisher: st.id, From: st.addr, First: st.nextMessage, Cause: cause}
 		s.used += it.cost()
-		s.hold(st, it.cost())
 		s.enqueue(st, it)
 	}
-	if st.cause == Silent {
+	if cause == Silent {
 		st.lastLoss.Cause = Silent
 	}
 	st.lastLoss.Count += count

@@ -3,27 +3,30 @@ package pubsub
 import (
 	"cmp"
 	"context"
-	"fmt"
+	"math/rand/v2"
 	"net"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
-	"github.com/ringlane/ringlane/pubsub/internal/wire"
+	"github.com/ringlane/ringlane/pubsub/internal/topics"
 )
 
-// Subscriber receives messages. It reads its connection and asks for repairs in
-// the background, whether or not Receive is being called.
-//
-// A datagram passes three stages: its publisher's stream holds it until all
-// before it have come (stream.go), it waits in the ready queue, and Receive
-// unpacks it. One budget, the Buffer, covers all three.
+// maxFormer bounds the ended streams that are remembered beyond MaxPublishers.
+const maxFormer = 1024
+
+// Subscriber receives messages from any number of publishers. One goroutine at a time
+// may call Receive, and the other methods may be called concurrently.
 type Subscriber struct {
-	conn   endpoint
+	// One of these two does the work.
+	packets *receiver
+	logs    *logReader
+
 	cfg    SubscriberConfig
+	id     uint64
 	born   time.Time
-	topics topicSet
+	addr   net.Addr
+	topics topics.Set
 
 	wakeReceiver, wakeTimer chan struct{}
 	done                    chan struct{}
@@ -31,31 +34,16 @@ type Subscriber struct {
 	closed                  atomic.Bool
 	received, filtered      atomic.Uint64
 
-	mu      sync.Mutex
-	err     error // why the connection cannot be read
-	stats   SubscriberStats
-	streams map[uint64]*stream
-	ready   list
-	used    int           // bytes of Buffer
-	pending int           // those of them that streams hold
-	horizon time.Duration // a new stream is wanted from this time on
-	timerAt time.Duration // when the timer next looks at the streams
-	former  []*stream     // the latest to give up their places, oldest first
+	receiving sync.Mutex // held by Receive; guards names, and Receive's place in packets or logs
+	names     topics.Namer
 
-	receiving atomic.Bool // guards cursor
-	cursor    cursor
+	mu    sync.Mutex // also guards the rest of packets and logs
+	stats SubscriberStats
 }
 
-// cursor is Receive's place in the datagram that it is unpacking.
-type cursor struct {
-	item    *item
-	records wire.Records
-	next    Message // but for its Data; an empty Topic is one not subscribed to
-	whole   []byte  // a long message, put together
-}
-
-// SubscriberStats counts what a [Subscriber] has seen. Once all is received,
-// Received, Filtered and Lost add up to what was published since it joined.
+// SubscriberStats counts what a [Subscriber] has seen. When nothing is left to receive,
+// Received, Filtered and Lost add up to what was published since it joined. On "shm"
+// the counters of datagrams and requests stay 0.
 type SubscriberStats struct {
 	Received uint64 // messages returned by Receive
 	Filtered uint64 // messages on other topics
@@ -64,172 +52,111 @@ type SubscriberStats struct {
 	Datagrams  uint64 // that held messages, duplicates included
 	Duplicates uint64 // datagrams dropped because they had come before, or were repairs for others
 	Repaired   uint64 // datagrams whose first copy to arrive was a repair
-	Overflows  uint64 // datagrams dropped for want of Buffer
-	Refused    uint64 // datagrams of publishers beyond MaxPublishers
+	Overflows  uint64 // datagrams dropped because the Buffer was full; they are asked for again
+	Refused    uint64 // datagrams, or logs on "shm", of publishers beyond MaxPublishers or the process's resources
 	Requests   uint64 // negative acknowledgements and joins sent
 	SendErrors uint64 // requests that could not be written
 	Restarts   uint64 // publishers that took over from an earlier run
 	Rejects
 
-	Publishers int // remembered now, including those that have ended
+	Publishers int // remembered now, including some that have ended
 	Buffered   int // bytes of Buffer in use now
 }
 
-// NewSubscriber returns a subscriber to the given topics, of which there must be
-// at least one. It reads conn, which has usually joined a group, and needs it for
-// itself. If it succeeds, it closes conn in Close. A nil cfg means the defaults.
-//
-// The subscriber gets what is published from now on.
-func NewSubscriber(conn net.PacketConn, cfg *SubscriberConfig, topics ...string) (*Subscriber, error) {
-	if conn == nil || len(topics) == 0 {
-		return nil, invalid("a subscriber needs a connection and a topic (AllTopics is every one)")
-	}
-	s := &Subscriber{
-		conn: endpoint{PacketConn: conn}, born: time.Now(), streams: map[uint64]*stream{},
-		topics:       topicSet{byHash: map[uint64][]string{}, interned: map[string]string{}},
+func newSubscriber(cfg *SubscriberConfig, topics []string) (s *Subscriber, err error) {
+	s = &Subscriber{
+		id: rand.Uint64(), born: time.Now(),
 		wakeReceiver: make(chan struct{}, 1), wakeTimer: make(chan struct{}, 1), done: make(chan struct{}),
 	}
-	var err error
+	s.names.Set = &s.topics
 	if s.cfg, err = cmp.Or(cfg, new(SubscriberConfig)).complete(); err != nil {
 		return nil, err
 	}
-	if err := s.Subscribe(topics...); err != nil {
-		return nil, err
-	}
-	if err := conn.SetDeadline(time.Time{}); err != nil {
-		return nil, fmt.Errorf("pubsub: %w", err)
-	}
-	s.workers.Go(s.runReader)
-	s.workers.Go(s.runTimer)
-	return s, nil
+	return s, s.Subscribe(topics...)
 }
 
-// Subscribe adds topics. It takes effect for messages that arrive afterwards.
-func (s *Subscriber) Subscribe(topics ...string) error { return s.topics.set(topics, true) }
+// Subscribe adds topics, for messages that arrive afterwards. Each is matched
+// literally, except for [AllTopics]. If any is empty or too long, Subscribe adds none
+// and returns an error.
+func (s *Subscriber) Subscribe(topics ...string) error { return s.setNames(topics, true) }
 
-// Unsubscribe removes topics, and drops their waiting messages but for the rest of
-// the datagram being read. Removing AllTopics leaves those subscribed to by name.
-func (s *Subscriber) Unsubscribe(topics ...string) error { return s.topics.set(topics, false) }
+// Unsubscribe removes topics that were added by name. Receive returns no more messages
+// on them, including those that are waiting, unless AllTopics or a pattern still matches
+// them. Removing AllTopics leaves the other subscriptions in place.
+func (s *Subscriber) Unsubscribe(topics ...string) error { return s.setNames(topics, false) }
 
-// LocalAddr returns the address of the subscriber's connection.
-func (s *Subscriber) LocalAddr() net.Addr { return s.conn.LocalAddr() }
+func (s *Subscriber) setNames(names []string, on bool) error {
+	for _, name := range names {
+		if err := checkTopic(name); err != nil {
+			return err
+		}
+	}
+	s.topics.SetNames(names, on)
+	return nil
+}
+
+// SubscribePattern adds the topics that match any of the patterns, for messages that
+// arrive afterwards. As in NATS, topics and patterns consist of tokens with dots between
+// them. The token "*" matches any one token, and a final ">" matches one or more:
+// "md.eq.*" matches "md.eq.ACME", and "md.>" also matches "md.fx.EUR.USD". A message that
+// matches several subscriptions is received once.
+//
+// A pattern is malformed if it has an empty token, white space, a wildcard inside a
+// token, or a ">" before its end. SubscribePattern then adds none and returns an error.
+func (s *Subscriber) SubscribePattern(patterns ...string) error { return s.setPatterns(patterns, true) }
+
+// UnsubscribePattern removes patterns, each spelled as it was given to SubscribePattern.
+// Topics that another subscription matches are still received.
+func (s *Subscriber) UnsubscribePattern(patterns ...string) error {
+	return s.setPatterns(patterns, false)
+}
+
+func (s *Subscriber) setPatterns(patterns []string, on bool) error {
+	for _, pattern := range patterns {
+		if pattern == "" || len(pattern) > MaxTopicLength {
+			return invalid("a pattern has 1 to %d bytes, not %d", MaxTopicLength, len(pattern))
+		}
+		if err := topics.CheckPattern(pattern); err != nil {
+			return invalid("the pattern %q is malformed: %v", pattern, err)
+		}
+	}
+	s.topics.SetPatterns(patterns, on)
+	return nil
+}
+
+// ID returns the number that publishers see as [SubscriberInfo.ID].
+func (s *Subscriber) ID() uint64 { return s.id }
+
+// LocalAddr returns the address of the subscriber's connection. On "shm" that is the
+// name or path that it was given.
+func (s *Subscriber) LocalAddr() net.Addr { return s.addr }
 
 func (s *Subscriber) age() time.Duration { return time.Since(s.born) }
 
-// Receive waits for the next message. Only one goroutine at a time may call it.
+// Receive waits for the next message on a subscribed topic. Only one goroutine at a time
+// may call it, and the subscriber must have been given a topic or a pattern.
 //
-// It can be called again after a [*LossError], and after the context's error.
-// Any other error is final: net.ErrClosed after Close, or the connection's failure.
-func (s *Subscriber) Receive(ctx context.Context) (Message, error) {
-	if s.receiving.Swap(true) {
-		return Message{}, invalid("Receive is already running (call it from one goroutine)")
-	}
-	defer s.receiving.Store(false)
-	c := &s.cursor
-	for !s.closed.Load() {
-		if c.records.Next() {
-			if c.records.NewTopic {
-				c.next.Topic = s.topics.name(c.records.Topic)
-			}
-			c.next.Data = c.records.Data
-		} else if whole, err := s.advance(ctx); err != nil {
-			return Message{}, err
-		} else if !whole {
-			continue
-		}
-		m := c.next
-		c.next.Sequence++
-		if m.Topic == "" {
-			s.filtered.Add(1)
-			continue
-		}
-		if st := c.item.stream; st.restarted {
-			m.Restarted, st.restarted = true, false
-		}
-		s.received.Add(1)
-		return m, nil
-	}
-	return Message{}, errClosed
-}
-
-// advance moves the cursor to the next item, and reports whether that completes a
-// long message.
-func (s *Subscriber) advance(ctx context.Context) (whole bool, err error) {
-	c := &s.cursor
-	if err := s.take(ctx); err != nil {
-		return false, err
-	}
-	it := c.item
-	if it.loss != nil {
-		return false, it.loss
-	}
-	c.next.Publisher, c.next.Sequence = it.Publisher, it.Message
-	if it.Kind == wire.Messages {
-		c.records = wire.Records{Rest: it.Body}
-		return false, nil
-	}
-	// Fragments are queued only when all have come, so Total is no empty promise.
-	piece := it.Piece()
-	if piece.Offset == 0 {
-		c.next.Topic = s.topics.name(piece.Topic)
-		c.whole = slices.Grow(c.whole[:0], piece.Total)
-	}
-	c.whole = append(c.whole, piece.Data...)
-	c.next.Data = slices.Clip(c.whole)
-	return len(c.whole) == piece.Total, nil
-}
-
-// take frees the cursor's item and waits for the next.
-func (s *Subscriber) take(ctx context.Context) error {
-	c := &s.cursor
-	for {
-		if err := ctx.Err(); err != nil {
-			return err
-		}
-		s.mu.Lock()
-		if c.item != nil {
-			c.item.stream.queued--
-			s.free(c.item)
-		}
-		if c.item = s.ready.pop(); c.item != nil {
-			c.next.From = c.item.stream.addr
-			if c.item.stream.lastLoss == c.item.loss {
-				c.item.stream.lastLoss = nil // it is the caller's now, and must not grow
-			}
-		}
-		err := s.err
-		s.mu.Unlock()
-		if c.item != nil {
-			return nil
-		}
+// If messages were lost, Receive returns a [*LossError] in their place. If the context
+// ends, it returns the context's error. After either of these it can be called again.
+// After Close it returns net.ErrClosed. If the connection fails for good, it returns the
+// messages that had arrived, and then that failure.
+func (s *Subscriber) Receive(ctx context.Context) (m Message, err error) {
+	if !s.receiving.TryLock() {
 		if s.closed.Load() {
-			return errClosed
+			return m, errClosed
 		}
-		if err != nil {
-			return err
-		}
-		select {
-		case <-s.wakeReceiver:
-		case <-ctx.Done():
-		}
+		return m, invalid("Receive is already running (call it from one goroutine)")
 	}
-}
-
-func (s *Subscriber) free(it *item) {
-	s.used -= it.cost()
-	it.free()
-}
-
-func (s *Subscriber) runReader() {
-	err := s.conn.serve(batchSize, s.handle)
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.err = fmt.Errorf("pubsub: %w", err)
-	for _, st := range s.streams {
-		s.giveUp(st, Unanswered)
-		st.silent = true
+	defer s.receiving.Unlock()
+	switch {
+	case s.topics.Untouched() && !s.closed.Load():
+		err = invalid("nothing is subscribed to (call Subscribe or SubscribePattern first; AllTopics is every topic)")
+	case s.logs != nil:
+		err = s.logs.receive(ctx, &m)
+	default:
+		err = s.packets.receive(ctx, &m)
 	}
-	signal(s.wakeReceiver)
+	return m, err
 }
 
 // Stats returns the counters. It also works after Close.
@@ -237,27 +164,25 @@ func (s *Subscriber) Stats() SubscriberStats {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	stats := s.stats
-	stats.Received, stats.Filtered, stats.Rejects = s.received.Load(), s.filtered.Load(), s.conn.rejects()
-	stats.Publishers, stats.Buffered = len(s.streams), s.used
+	stats.Received, stats.Filtered = s.received.Load(), s.filtered.Load()
+	if r := s.packets; r != nil {
+		stats.Rejects, stats.Publishers, stats.Buffered = r.conn.rejects(), len(r.streams), r.used
+	}
 	return stats
 }
 
-// Close closes the connection and drops the messages that are waiting. A pending
-// Receive returns net.ErrClosed. The last message's Data stays valid.
+// Close tells publishers not to wait for this subscriber any more, closes the connection
+// and drops the messages that are waiting. A pending Receive returns net.ErrClosed. The
+// Data of the last message stays valid.
 func (s *Subscriber) Close() error {
 	if s.closed.Swap(true) {
 		return errClosed
 	}
 	close(s.done)
-	err := closeConn(s.conn.PacketConn)
-	s.workers.Wait()
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for it := s.ready.pop(); it != nil; it = s.ready.pop() {
-		s.free(it)
-	}
-	clear(s.streams)
-	s.former = nil
 	signal(s.wakeReceiver)
-	return err
+	if s.logs != nil {
+		s.logs.close()
+		return nil
+	}
+	return s.packets.close()
 }

@@ -39,14 +39,14 @@ func TestUDSubscriberThatDoesNotAnswer(t *testing.T) {
 	check(t, err)
 	defer s.Close()
 	cfg := pubsub.PublisherConfig{Linger: -1}
-	cfg.Packet.PeerLifetime, cfg.Packet.ResolveTimeout = 100*time.Millisecond, patience
+	cfg.Packet.PeerLifetime, cfg.Packet.ResolveTimeout = time.Second, patience
 	p, err := pubsub.Dial("ud", s.LocalAddr().String(), &cfg)
 	check(t, err)
 	defer p.Close()
 
 	const count = 2000 // too many to wait for each
 	m.Cut()
-	time.Sleep(2 * cfg.Packet.PeerLifetime) // makes the next write wait for a look-up
+	time.Sleep(cfg.Packet.PeerLifetime * 11 / 10) // makes the next write wait for a look-up
 	for i := range uint64(count) {
 		if err := publish(p, i, i+1, fixed(8)); err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
 			t.Fatal(err)

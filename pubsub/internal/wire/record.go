@@ -6,8 +6,8 @@ import (
 	"github.com/cespare/xxhash/v2"
 )
 
-// Topic is a topic as it travels. The hash finds a subscription quickly, and the
-// name decides, so that a collision never delivers a wrong message.
+// Topic is a topic as it travels. Subscribers of the first release find a
+// subscription by the hash, and then compare the name.
 type Topic struct {
 	Hash uint64
 	Name []byte

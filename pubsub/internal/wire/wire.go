@@ -1,5 +1,5 @@
 // Package wire encodes and decodes the datagrams of package pubsub. The format is
-// specified in docs/pubsub.md. Nothing here allocates or keeps state.
+// specified in docs/pubsub.md. Only a [Joiner] allocates or keeps state.
 package wire
 
 import (
@@ -27,12 +27,14 @@ type Kind uint8
 
 // The kinds of datagram. Only Messages and Fragment take a sequence number.
 const (
-	Messages Kind = 1 + iota // whole messages
-	Fragment                 // a piece of one message
-	Status                   // how far the stream has got, and how far back it can be repaired
-	Nak                      // from a subscriber: send these again
-	Join                     // from a subscriber: where was the stream at this age?
-	Start                    // the answer to Join
+	Messages  Kind = 1 + iota // whole messages
+	Fragment                  // a piece of one message
+	Status                    // how far the stream has got, and how far back it can be repaired
+	Nak                       // from a subscriber: send these again
+	Join                      // from a subscriber: where was the stream at this age?
+	Start                     // the answer to Join
+	Challenge                 // to a subscriber: send this cookie back, to show that the address is yours
+	Part                      // a slice of a Messages or a Fragment that the path no longer carries whole
 )
 
 // Flags qualify a datagram. Unknown ones are ignored.
@@ -42,6 +44,9 @@ type Flags uint8
 const (
 	Repair  Flags = 1 << iota // this datagram was sent before
 	Closing                   // the stream ends where this Status says
+	Tracks                    // the publisher wants Reports, and fills in Others
+	Waits                     // the publisher waits for lossless subscribers
+	Poll                      // lossless subscribers should report at once
 )
 
 // The reasons for which Parse refuses a datagram.
@@ -56,6 +61,7 @@ type Header struct {
 	Kind      Kind
 	Flags     Flags
 	Count     uint16        // messages in Messages, ranges in Nak
+	Others    uint16        // how many datagrams without a sequence number, and repairs, have been sent; it wraps
 	Publisher uint64        // random, and new for each run of a publisher
 	Sequence  uint64        // this datagram's number; in Status and Start, the next one's
 	Message   uint64        // its first message's number; in Status and Start, the next one's
@@ -76,7 +82,7 @@ func (h *Header) Append(b []byte) []byte {
 	b = append(b, magic...)
 	b = append(b, 0, 0, 0, 0, Version, byte(h.Kind), byte(h.Flags), HeaderSize)
 	b = be.AppendUint16(b, h.Count)
-	b = append(b, 0, 0)
+	b = be.AppendUint16(b, h.Others)
 	b = be.AppendUint64(b, h.Publisher)
 	b = be.AppendUint64(b, h.Sequence)
 	b = be.AppendUint64(b, h.Message)
@@ -90,8 +96,11 @@ func SetCount(b []byte, n uint16) { be.PutUint16(b[12:], n) }
 // SetAge changes the Age of a started datagram.
 func SetAge(b []byte, age time.Duration) { be.PutUint64(b[40:], uint64(age)) }
 
-// SetFlags changes the Flags of a started datagram.
-func SetFlags(b []byte, f Flags) { b[10] = byte(f) }
+// SetOthers changes the Others of a started datagram.
+func SetOthers(b []byte, n uint16) { be.PutUint16(b[14:], n) }
+
+// AddFlags sets flags in a started datagram.
+func AddFlags(b []byte, f Flags) { b[10] |= byte(f) }
 
 // Seal writes the checksum, and returns b.
 func Seal(b []byte) []byte {
@@ -107,6 +116,7 @@ func View(b []byte) Datagram {
 		Kind:      Kind(b[9]),
 		Flags:     Flags(b[10]),
 		Count:     be.Uint16(b[12:]),
+		Others:    be.Uint16(b[14:]),
 		Publisher: be.Uint64(b[16:]),
 		Sequence:  be.Uint64(b[24:]),
 		Message:   be.Uint64(b[32:]),
@@ -126,7 +136,7 @@ func Parse(b []byte) (Datagram, error) {
 		return Datagram{}, ErrCorrupt
 	}
 	d := View(b)
-	if d.Kind < Messages || d.Kind > Start {
+	if d.Kind < Messages || d.Kind > Part {
 		return Datagram{}, ErrUnsupported
 	}
 	if max(d.Sequence, d.Message, uint64(d.Age)) >= maxCounter || !d.validBody() {
@@ -146,6 +156,10 @@ func (d *Datagram) validBody() bool {
 		return len(d.Body) >= 8 && d.Oldest() <= d.Sequence
 	case Nak:
 		return d.Count <= MaxRanges && len(d.Body) >= int(d.Count)*rangeSize
+	case Challenge:
+		return len(d.Body) >= challengeSize
+	case Part:
+		return validPart(d.Body)
 	default:
 		return true
 	}
