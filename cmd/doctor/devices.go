@@ -28,8 +28,9 @@ const (
 
 // An endpoint is an address at which the rdma link should work.
 type endpoint struct {
-	port string // such as "mlx5_0/1"
-	ip   netip.Addr
+	device string
+	port   string // such as "mlx5_0/1"
+	ip     netip.Addr
 }
 
 // checkDevices examines the devices, and returns an endpoint for each port that is fit for use.
@@ -102,6 +103,10 @@ func (e *exam) checkDevice(ctx context.Context, d verbs.Device) []endpoint {
 	defer c.Close()
 	a := c.Attr()
 	entry.Provider, entry.Firmware = c.Provider(), a.Firmware
+	entry.Model = strings.TrimSpace(fmt.Sprintf("%04x:%04x %s", a.VendorID, a.PartID, e.read(path.Join("sys/class/infiniband", d.Name, "board_id"))))
+	if node := d.NUMANode(); node >= 0 {
+		entry.NUMANode = &node
+	}
 	entry.Limits = &limits{
 		QueuePairs: a.MaxQP, WorkRequests: a.MaxQPWR, ScatterGather: a.MaxSGE,
 		CompletionQueues: a.MaxCQ, Completions: a.MaxCQE, Regions: a.MaxMR,
@@ -125,7 +130,7 @@ func (e *exam) checkDevice(ctx context.Context, d verbs.Device) []endpoint {
 		}
 		return nil
 	}
-	if !e.selfTest(ctx, c) {
+	if entry.Works = e.selfTest(ctx, c); entry.Works == nil {
 		usable = nil
 	}
 	if e.conformance {
@@ -146,6 +151,8 @@ func (e *exam) cannotOpen(d verbs.Device, err error) {
 	case errors.Is(err, verbs.ErrNoProvider):
 		e.add(warning, check, d.Name, "no native provider drives this card; a program can use it through libibverbs, but doctor cannot test it",
 			"sudo apt-get install ibverbs-providers", importLibverbs)
+	case errors.Is(err, errors.ErrUnsupported):
+		e.add(warning, check, d.Name, err.Error(), "sudo apt-get install ibverbs-providers", importLibverbs)
 	default:
 		e.add(failure, check, d.Name, err.Error(), cureFor(err)...)
 	}
@@ -164,6 +171,7 @@ func describePorts(c *verbs.Context) ([]port, error) {
 	if err != nil {
 		return nil, err
 	}
+	local, _ := c.LocalGIDs() // if they are unknown, the addresses come from the interfaces
 	var ports []port
 	for n := 1; n <= c.Attr().Ports; n++ {
 		a, err := c.QueryPort(uint8(n))
@@ -176,7 +184,11 @@ func describePorts(c *verbs.Context) ([]port, error) {
 		}
 		for _, g := range gids {
 			if int(g.Port) == n {
-				p.GIDs = append(p.GIDs, gid{g.Index, g.GID.Addr(), g.Type.String(), interfaceName(g.IfIndex)})
+				entry := gid{Index: g.Index, Address: g.GID.Addr(), Type: g.Type.String()}
+				if slices.Contains(local, g) { // another namespace's index means nothing here
+					entry.Interface = interfaceName(g.IfIndex)
+				}
+				p.GIDs = append(p.GIDs, entry)
 			}
 		}
 		ports = append(ports, p)
@@ -189,13 +201,16 @@ func (p port) active() bool { return p.State == verbs.PortActive.String() }
 // checkPort returns where the port can be reached by IP address, which is how connections are made.
 func (e *exam) checkPort(device string, p port) (end endpoint, fit bool) {
 	const check = "port"
-	end.port = fmt.Sprintf("%s/%d", device, p.Number)
+	end.device, end.port = device, fmt.Sprintf("%s/%d", device, p.Number)
 	infiniBand := p.LinkLayer == verbs.InfiniBand.String()
 	interfaces := e.interfacesOf(device, p.Number)
 	var ips []netip.Addr
 	for _, g := range p.GIDs {
 		if g.Interface != "" {
-			interfaces, ips = append(interfaces, g.Interface), append(ips, g.Address)
+			interfaces = append(interfaces, g.Interface)
+			if g.Type != verbs.GIDTypeIB.String() {
+				ips = append(ips, g.Address)
+			}
 		}
 	}
 	if len(ips) == 0 { // InfiniBand and iWARP have no IP addresses among their GIDs
@@ -233,22 +248,22 @@ func (e *exam) checkPort(device string, p port) (end endpoint, fit bool) {
 	return end, fit
 }
 
-func (e *exam) selfTest(ctx context.Context, c *verbs.Context) (passed bool) {
+// selfTest returns nil if the device fails.
+func (e *exam) selfTest(ctx context.Context, c *verbs.Context) *works {
 	const check = "self-test"
 	ctx, cancel := context.WithTimeout(ctx, e.timeout)
 	defer cancel()
-	name := c.Device().Name
-	switch err := conformance.SelfTest(ctx, c); {
-	case err == nil:
-		e.add(ok, check, name, "wrote to itself, read back, and was woken by a completion")
-		return true
-	case c.Device().IWARP:
-		e.add(warning, check, name, "this is an iWARP device, which the rdma link does not support",
-			"# use RoCE if the card has it (Intel E810: devlink dev param set pci/ADDRESS name enable_roce value true cmode runtime)")
-	default:
-		e.add(failure, check, name, err.Error(), cureFor(err)...)
+	found, err := conformance.Probe(ctx, c)
+	if err != nil {
+		e.add(failure, check, c.Device().Name, err.Error(), cureFor(err)...)
+		return nil
 	}
-	return false
+	immediate := "works"
+	if !found.WriteImm {
+		immediate = "is absent"
+	}
+	e.add(ok, check, c.Device().Name, fmt.Sprintf("wrote to itself and read back; %d inline bytes work, and write with immediate data %s", found.MaxInline, immediate))
+	return &works{found.WriteImm, found.MaxInline}
 }
 
 func (e *exam) runConformance(ctx context.Context, c *verbs.Context) {

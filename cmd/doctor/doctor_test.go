@@ -45,6 +45,9 @@ func fakeHost(changes files) host {
 		"proc/self/limits":          limitsFile("unlimited", "524287"),
 		"proc/self/status":          "Name:\tdoctor\nCapEff:\t0000000000000000\n",
 		"proc/self/uid_map":         "         0          0 4294967295\n",
+		"proc/self/mountinfo":       "30 24 0:26 / /sys/fs/cgroup rw - cgroup2 cgroup2 rw\n",
+		"proc/stat":                 "cpu  1 2\ncpu0 1 1\ncpu1 0 1\nintr 5\n",
+		"proc/loadavg":              "0.52 0.40 0.31 1/200 999\n",
 		"proc/self/cgroup":          "0::/pod\n",
 		"proc/net/route":            "Iface\tDestination\tGateway\ndocker0\t000011AC\t00000000\nens5\t00000000\t0100000A\n",
 	}
@@ -244,6 +247,8 @@ func TestHostProblems(t *testing.T) {
 		{"garbled mappings", files{"proc/sys/vm/max_map_count": "many"}, warning, "mappings", []string{"unknown"}},
 		{"small quota", files{"sys/fs/cgroup/pod/cpu.max": "50000 100000"}, warning, "cpu", []string{"0.5", "--cpus 2"}},
 		{"ample quota", files{"sys/fs/cgroup/pod/cpu.max": "400000 100000"}, ok, "cpu", []string{"quota of 4"}},
+		{"busy", files{"proc/loadavg": "13.10 9.00 4.00 12/300 999"}, warning, "load", []string{"busy", "13.1 on 2 cores"}},
+		{"busy no longer", files{"proc/loadavg": "13.10 9.00 4.00 1/300 999"}, ok, "load", nil},
 		{"no uverbs", files{"sys/class/infiniband/mlx4_0/node_guid": "1"}, failure, "modules", []string{"mlx4_0", "modprobe ib_uverbs"}},
 		{"no RDMA driver", files{"sys/bus/pci/drivers/ice/0000:3b:00.0/vendor": "1"}, warning, "modules", []string{"0000:3b:00.0", "modprobe irdma"}},
 		{"driver not installed", files{"sys/bus/pci/drivers/mlx5_core/0000:3b:00.0/vendor": "1", "lib/modules/6.12.0/modules.dep": "kernel/fs/xfs.ko:"}, warning, "modules", []string{"linux-modules-extra", "modprobe mlx5_ib"}},
@@ -255,6 +260,7 @@ func TestHostProblems(t *testing.T) {
 			e.checkMappings()
 			e.checkDescriptors()
 			e.checkProcessors()
+			e.checkLoad()
 			e.expect(t, c.level, c.check, c.texts...)
 			for _, f := range e.Findings {
 				checkSyntax(t, f.Fix)
@@ -312,6 +318,8 @@ func TestEnvironment(t *testing.T) {
 	withoutDevices(t)
 	t.Setenv("RINGLANE_LINKS", "tcp")
 	doctor(t, fakeHost(nil)).expect(t, note, "loopback", "shm: ", "unset RINGLANE_LINKS")
+	t.Setenv("RINGLANE_LINK", "it's")
+	doctor(t, fakeHost(nil)).expect(t, warning, "variables", "did you mean RINGLANE_LINKS", "unset RINGLANE_LINK")
 	t.Setenv("RINGLANE_WAIT", "fast")
 	doctor(t, fakeHost(nil)).expect(t, failure, "loopback", "unset RINGLANE_WAIT")
 }
@@ -357,6 +365,34 @@ func TestDial(t *testing.T) {
 	doctor(t, fakeHost(nil), ours.Addr().String()).expectDial(t, "rdma", transport.ReasonDisabled)
 }
 
+func TestDialSocketPath(t *testing.T) {
+	withoutDevices(t)
+	t.Chdir(t.TempDir())
+	l, err := transport.Listen("shm", "./a.sock")
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer l.Close()
+	go func() {
+		for conn, err := l.Accept(); err == nil; conn, err = l.Accept() {
+			defer conn.Close()
+		}
+	}()
+	for _, path := range []string{"./a.sock", "a.sock", "unix://./a.sock"} {
+		doctor(t, fakeHost(nil), path).expectDial(t, "shm")
+	}
+	doctor(t, fakeHost(nil), "./b.sock").expect(t, failure, "dial", "b.sock")
+}
+
+func TestOtherNamespacesAddressIsNotUsed(t *testing.T) {
+	model.StartWith(t, model.Machine{Cards: []model.Card{{ForeignGID: true, ZeroGUID: true, MaxInline: 96}}})
+	r := doctor(t, fakeHost(nil))
+	r.expect(t, ok, "self-test", "96 inline bytes")
+	if foreign := r.Devices[0].Ports[0].GIDs[2]; foreign.Address.IsLoopback() || foreign.Interface != "" {
+		t.Errorf("another namespace's GID is shown as %+v", foreign)
+	}
+}
+
 func TestDialFailures(t *testing.T) {
 	withoutDevices(t)
 	// A connected socket holds a port at which nothing listens.
@@ -399,7 +435,11 @@ func TestUsage(t *testing.T) {
 		{[]string{"server:"}, 2, "HOST:PORT"},
 		{[]string{"::1:80"}, 2, "[fd00::2]:7000"},
 		{[]string{"a:1", "b:2"}, 2, "at most one"},
-		{[]string{"-timeout", "0s"}, 2, "positive"},
+		{[]string{"-timeout", "0s"}, 2, "-timeout"},
+		{[]string{"-report", "10.0.0.2:7000"}, 2, "file name"},
+		{[]string{"-report", "r.json", "/run/a.sock"}, 2, "not a socket path"},
+		{[]string{"-report", "/no/such/dir/r.json"}, 1, "no such file"},
+		{[]string{"-serve", "7000"}, 2, "HOST:PORT"},
 		{[]string{"-timeout", "5"}, 2, "-timeout"},
 	} {
 		var output bytes.Buffer

@@ -4,10 +4,12 @@ package main
 
 import (
 	"fmt"
-	"math"
+	"os"
 	"strconv"
+	"strings"
 
-	"github.com/ringlane/ringlane/internal/wait"
+	"github.com/ringlane/ringlane/internal/cpu"
+	"github.com/ringlane/ringlane/internal/environ"
 )
 
 const (
@@ -18,9 +20,6 @@ const (
 
 	usualLockedMemory = 8 << 20
 	ampleLockedMemory = 1 << 30
-
-	// spinningCPUs is the least under which adaptive waiting spins.
-	spinningCPUs = 2
 )
 
 var (
@@ -85,22 +84,45 @@ func (e *exam) checkDescriptors() {
 }
 
 func (e *exam) checkProcessors() {
-	const (
-		check    = "cpu"
-		sleeping = "; waits sleep instead of spinning, so round trips gain little over TCP"
-	)
-	switch quota := wait.Quota(e.root); {
-	case quota < spinningCPUs:
-		e.add(warning, check, "", fmt.Sprintf("the CPU quota is %.3g%s", quota, sleeping),
+	const check = "cpu"
+	switch quota := cpu.ReadQuota(e.root).Cores; {
+	case quota == 0:
+		e.add(ok, check, "", fmt.Sprintf("GOMAXPROCS is %d, with no CPU quota", e.cpus))
+	case quota < 1:
+		e.add(warning, check, "", fmt.Sprintf("the CPU quota is %.3g; waits mostly sleep instead of spinning, so round trips gain less over TCP", quota),
 			"sudo systemctl set-property UNIT CPUQuota=200%",
 			"# Docker: docker update --cpus 2 CONTAINER; Kubernetes: a CPU limit of 2 or more, or none")
-	case e.cpus < spinningCPUs:
-		e.add(warning, check, "", "GOMAXPROCS is 1"+sleeping,
-			"unset GOMAXPROCS; taskset -pc 0,1 $$  # or any two cores")
-	case math.IsInf(quota, 1):
-		e.add(ok, check, "", fmt.Sprintf("GOMAXPROCS is %d, with no CPU quota", e.cpus))
 	default:
 		e.add(ok, check, "", fmt.Sprintf("GOMAXPROCS is %d, with a CPU quota of %.3g", e.cpus, quota))
+	}
+}
+
+// checkLoad compares the host's runnable tasks with its cores. The load average alone
+// would lag by a minute, so the tasks that are runnable now must agree with it.
+func (e *exam) checkLoad() {
+	const check = "load"
+	var average, longer float64
+	var runnable int
+	cores := strings.Count(e.read("proc/stat"), "\ncpu")
+	if _, err := fmt.Sscanf(e.read("proc/loadavg"), "%g %g %g %d/", &average, &longer, &longer, &runnable); err != nil || cores == 0 {
+		return // a sandbox may have neither file, which harms nothing
+	}
+	message := fmt.Sprintf("the load average is %.3g on %s", average, plural(cores, "core"))
+	if others := runnable - 1; average >= float64(cores) && others >= cores {
+		e.add(warning, check, "", "the host is busy: "+message+". Waits cannot spin while other tasks need the cores, so round trips gain much less over TCP",
+			"ps -eo pcpu,pid,comm --sort=-pcpu | head  # shows what is running")
+	} else {
+		e.add(ok, check, "", message)
+	}
+}
+
+func (e *exam) checkVariables() {
+	for _, s := range environ.Strays(os.Environ()) {
+		fix := "unset " + quote(s.Name)
+		if s.Meant != "" {
+			fix = fmt.Sprintf("export %s=%s; %s", s.Meant, quote(s.Value), fix)
+		}
+		e.add(warning, "variables", "", s.String(), fix)
 	}
 }
 

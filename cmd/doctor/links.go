@@ -102,9 +102,12 @@ func (e *exam) checkDial(ctx context.Context) {
 	e.Dial = &dial{Address: e.address}
 	ctx, cancel := context.WithTimeout(ctx, e.timeout)
 	defer cancel()
-	netConn, err := transport.DialContext(ctx, "tcp", e.address)
+	netConn, err := transport.DialContext(ctx, e.network, e.address)
 	if linkErr, classified := errors.AsType[*transport.LinkError](err); classified {
 		e.add(failure, check, e.address, err.Error(), e.fixFor(linkErr)...)
+		return
+	} else if err != nil && e.network == "shm" {
+		e.add(failure, check, e.address, err.Error(), "ls -ld -- "+quote(e.address)+`  # the server must listen there on the "shm" network, and this user must be able to write to it`)
 		return
 	} else if err != nil {
 		name, _, _ := net.SplitHostPort(e.address)
@@ -115,14 +118,21 @@ func (e *exam) checkDial(ctx context.Context) {
 	conn := netConn.(*transport.Conn)
 	e.Dial.Link, e.Dial.Local, e.Dial.Remote = conn.Link().String(), conn.LocalAddr().String(), conn.RemoteAddr().String()
 	e.add(ok, check, e.address, fmt.Sprintf("connects over %s, from %s to %s", e.Dial.Link, e.Dial.Local, e.Dial.Remote))
+	e.Dial.Fallbacks = fallbacksOf(conn)
 	for _, f := range conn.Fallbacks() {
-		e.Dial.Fallbacks = append(e.Dial.Fallbacks, fallback{f.Link.String(), string(f.Reason), f.Err.Error()})
 		severity := warning
 		if expected(f) {
 			severity = note
 		}
 		e.add(severity, check, "not "+f.Link.String(), f.Err.Error(), e.fixFor(f)...)
 	}
+}
+
+func fallbacksOf(conn *transport.Conn) (all []fallback) {
+	for _, f := range conn.Fallbacks() {
+		all = append(all, fallback{f.Link.String(), string(f.Reason), f.Err.Error()})
+	}
+	return all
 }
 
 // expected reports whether a link was never a candidate, as opposed to tried in vain.

@@ -21,6 +21,8 @@ type report struct {
 	Devices  []device  `json:"devices"`
 	Findings []finding `json:"findings"`
 	Dial     *dial     `json:"dial,omitempty"`
+	Versions *versions `json:"versions,omitempty"` // with -report
+	Trials   []trial   `json:"trials,omitempty"`   // likewise
 }
 
 // A device lacks all but its name, node and GUID if it could not be opened.
@@ -31,7 +33,16 @@ type device struct {
 	Provider string  `json:"provider,omitempty"`
 	Firmware string  `json:"firmware,omitempty"`
 	Limits   *limits `json:"limits,omitempty"`
+	Model    string  `json:"model,omitempty"` // PCI vendor and device, and the board
+	NUMANode *int    `json:"numa_node,omitempty"`
+	Works    *works  `json:"works,omitempty"`
 	Ports    []port  `json:"ports,omitempty"`
+}
+
+// works holds the optional features that the self-test saw working.
+type works struct {
+	WriteWithImmediate bool `json:"write_with_immediate"`
+	InlineBytes        int  `json:"inline_bytes"`
 }
 
 type limits struct {
@@ -47,13 +58,14 @@ type limits struct {
 }
 
 type port struct {
-	Number    int    `json:"number"`
-	State     string `json:"state"`
-	LinkLayer string `json:"link_layer"`
-	MTU       int    `json:"mtu"`
-	MaxMTU    int    `json:"max_mtu"`
-	LID       int    `json:"lid,omitempty"`
-	GIDs      []gid  `json:"gids"`
+	Number    int               `json:"number"`
+	State     string            `json:"state"`
+	LinkLayer string            `json:"link_layer"`
+	MTU       int               `json:"mtu"`
+	MaxMTU    int               `json:"max_mtu"`
+	LID       int               `json:"lid,omitempty"`
+	GIDs      []gid             `json:"gids"`
+	Counters  map[string]uint64 `json:"counters,omitempty"` // with -report
 }
 
 type gid struct {
