@@ -50,6 +50,7 @@ require (
 	github.com/prometheus/client_model v0.6.3 // indirect
 	github.com/prometheus/common v0.72.0 // indirect
 	github.com/prometheus/procfs v0.22.0 // indirect
+	github.com/ringlane/ringlane/grpcdirect v0.0.0
 	github.com/ringlane/ringlane/verbs/libibverbs v0.0.0
 	github.com/valyala/bytebufferpool v1.0.0 // indirect
 	github.com/yuin/gopher-lua v1.1.1 // indirect
@@ -58,7 +59,7 @@ require (
 	golang.org/x/sync v0.25.0 // indirect
 	golang.org/x/text v0.44.0 // indirect
 	golang.org/x/time v0.16.0 // indirect
-	google.golang.org/genproto/googleapis/rpc v0.0.0-20260817212433-ac3dfec99bb1 // indirect
+	google.golang.org/genproto/googleapis/rpc v0.0.0-20260928230214-8a89bd6388cc // indirect
 	google.golang.org/protobuf v1.36.12 // indirect
 )
 
@@ -67,3 +68,5 @@ replace github.com/ringlane/ringlane => ../
 replace github.com/ringlane/ringlane/transport/promstats => ../transport/promstats
 
 replace github.com/ringlane/ringlane/verbs/libibverbs => ../verbs/libibverbs
+
+replace github.com/ringlane/ringlane/grpcdirect => ../grpcdirect

@@ -32,7 +32,27 @@ type client struct {
 	close  func()
 }
 
-var frameworks = map[string]framework{"http": {serveHTTP, connectHTTP}, "grpc": {serveGRPC, connectGRPC}}
+// A test is the framework on each side: the baseline, and Ringlane.
+type test struct {
+	frameworks [2]framework
+	batch      int  // requests or messages in each call of a caller's function
+	stockPeer  bool // the server uses package net on both sides
+}
+
+var (
+	unary, streamed = workload(unaryCalls), workload(streamedMessages)
+
+	tests = map[string]test{
+		"http":          {[2]framework{{serveHTTP, connectHTTP}, {serveHTTP, connectHTTP}}, 1, false},
+		"grpc":          {[2]framework{{serveGRPC, connectGRPC}, {serveGRPC, connectGRPC}}, 1, false},
+		"direct":        {[2]framework{{serveStock, unary.connectStock}, {serveDirect, unary.connectDirect(true)}}, 1, false},
+		"direct-stream": {[2]framework{{serveStock, streamed.connectStock}, {serveDirect, streamed.connectDirect(true)}}, streamBatch, false},
+		"direct-stock":  {[2]framework{{serveStock, unary.connectStock}, {serveStock, unary.connectDirect(false)}}, 1, true},
+	}
+)
+
+// allTests lists the tests in the order in which they run by default.
+const allTests = "http,grpc,direct,direct-stream,direct-stock"
 
 var errWrongReply = errors.New("a reply differs from what the server sends")
 
@@ -80,12 +100,16 @@ func serveGRPC(l net.Listener, reply []byte) error {
 	return server.Serve(l)
 }
 
-// connectGRPC has all callers share one connection, as gRPC clients do.
-func connectGRPC(dial dialFunc, address string, _ int, reply []byte) (client, error) {
-	conn, err := grpc.NewClient("passthrough:///"+address,
+func dialGRPC(dial dialFunc, address string) (*grpc.ClientConn, error) {
+	return grpc.NewClient("passthrough:///"+address,
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(2*maxSize)),
 		grpc.WithContextDialer(func(ctx context.Context, address string) (net.Conn, error) { return dial(ctx, "tcp", address) }))
+}
+
+// connectGRPC has all callers share one connection, as gRPC clients do.
+func connectGRPC(dial dialFunc, address string, _ int, reply []byte) (client, error) {
+	conn, err := dialGRPC(dial, address)
 	if err != nil {
 		return client{}, err
 	}

@@ -2,9 +2,12 @@
 
 // Command rpcbench measures net/http and gRPC between two processes, over
 // package net and over Ringlane in alternation, and prints the median ratios.
+// The tests direct, direct-stream and direct-stock compare grpcdirect with
+// grpc-go: unary calls, streamed messages, and unary calls to a stock server.
 //
 //	go run ./rpcbench
 //	go run ./rpcbench -tests grpc -callers 32 -time 2s
+//	go run ./rpcbench -tests direct -callers 1 -size 1048576
 //	go run ./rpcbench -pace 100 -callers 1 -time 3s
 //	go run ./rpcbench -one-core
 //	go run ./rpcbench -procs 1 -json after.json
@@ -64,7 +67,7 @@ func run(args []string, out io.Writer) error {
 func parse(args []string) (*config, error) {
 	c := &config{}
 	flags := flag.NewFlagSet("rpcbench", flag.ExitOnError)
-	tests := flags.String("tests", "http,grpc", "the frameworks to run")
+	names := flags.String("tests", allTests, "the tests to run")
 	callers := flags.String("callers", "1,32", "the numbers of concurrent callers")
 	flags.IntVar(&c.size, "size", 64, "`bytes` in each reply")
 	flags.IntVar(&c.pace, "pace", 0, "`requests` a second from all callers together; 0 is flat out")
@@ -84,9 +87,9 @@ func parse(args []string) (*config, error) {
 		}
 	}
 	seen := map[string]bool{}
-	for name := range strings.SplitSeq(*tests, ",") {
-		if name = strings.ToLower(strings.TrimSpace(name)); frameworks[name].serve == nil {
-			errs = append(errs, fmt.Errorf("-tests %q: use http, grpc or http,grpc", name))
+	for name := range strings.SplitSeq(*names, ",") {
+		if name = strings.ToLower(strings.TrimSpace(name)); tests[name].batch == 0 {
+			errs = append(errs, fmt.Errorf("-tests %q: use %s", name, strings.ReplaceAll(allTests, ",", ", ")))
 		} else if !seen[name] {
 			seen[name], c.tests = true, append(c.tests, name)
 		}

@@ -39,11 +39,15 @@ func saved(t *testing.T, args ...string) (r report, path string) {
 
 func TestEveryCase(t *testing.T) {
 	r, _ := saved(t, "-rounds=2", "-callers=1,4")
-	if len(r.Results) != 8 {
-		t.Fatalf("%d results, want 2 frameworks by 2 loads by 2 sides", len(r.Results))
+	if len(r.Results) != 20 {
+		t.Fatalf("%d results, want 5 tests by 2 loads by 2 sides", len(r.Results))
 	}
 	for i, result := range r.Results {
-		if result.Link != []string{"net-tcp", "shm"}[i%2] || len(result.Samples) != 2 {
+		ours := "shm"
+		if result.Test == "direct-stock" {
+			ours = "tcp"
+		}
+		if result.Link != []string{"net-tcp", ours}[i%2] || len(result.Samples) != 2 {
 			t.Fatalf("result %d: %+v", i, result)
 		}
 		for _, s := range result.Samples {

@@ -26,8 +26,9 @@ func measure(c *config, args []string, out io.Writer) (err error) {
 	}
 	defer stopProfile()
 
-	r, sides := newReport(c, args, out), c.sides()
+	r := newReport(c, args, out)
 	for _, test := range c.tests {
+		sides := c.sides(test)
 		for _, callers := range c.callers {
 			var pair [2]result
 			for i, side := range sides {
@@ -49,12 +50,20 @@ func measure(c *config, args []string, out io.Writer) (err error) {
 
 // trial adds one sample to r, on connections of its own.
 func trial(c *config, s *server, side side, r *result) error {
-	client, err := frameworks[r.Test].connect(side.dial, s.addresses[r.Test+side.name], r.Conns, demo.Payload(c.size))
+	client, err := side.connect(side.dial, s.addresses[r.Test+side.name], r.Conns, demo.Payload(c.size))
 	if err != nil {
 		return err
 	}
 	defer client.close()
-	if _, err := load(client, r.Conns, c.pace, min(c.duration/4, 200*time.Millisecond)); err != nil { // warm up
+	batch, callers := tests[r.Test].batch, make([]func() error, r.Conns)
+	for i := range callers {
+		callers[i] = client.caller()
+	}
+	var gap time.Duration
+	if c.pace > 0 {
+		gap = time.Duration(batch) * time.Second / time.Duration(c.pace)
+	}
+	if _, err := load(callers, gap, min(c.duration/4, 200*time.Millisecond)); err != nil { // warm up
 		return err
 	}
 
@@ -63,7 +72,7 @@ func trial(c *config, s *server, side side, r *result) error {
 		return err
 	}
 	clientBefore, start := cpuTime(), time.Now()
-	each, err := load(client, r.Conns, c.pace, c.duration)
+	each, err := load(callers, gap, c.duration)
 	if err != nil {
 		return err
 	}
@@ -77,25 +86,22 @@ func trial(c *config, s *server, side side, r *result) error {
 	slices.Sort(all)
 	quantile := func(q float64) float64 { return float64(all[int(q*float64(len(all)-1)+0.5)]) }
 	r.Samples = append(r.Samples, sample{
-		Seconds: elapsed.Seconds(), Ops: float64(len(all)),
+		Seconds: elapsed.Seconds(), Ops: float64(batch * len(all)),
 		ClientCPU: clientCPU.Seconds(), ServerCPU: (serverAfter - serverBefore).Seconds(),
 		P50: quantile(0.5), P99: quantile(0.99), P999: quantile(0.999), Max: quantile(1),
 	})
 	return nil
 }
 
-// load returns each caller's latencies. Each makes at least one request.
-func load(c client, callers, pace int, duration time.Duration) ([][]time.Duration, error) {
-	each, errs := make([][]time.Duration, callers), make([]error, callers)
+// load returns each caller's latencies. Each makes at least one request. gap
+// is the time between the requests of all together, or 0.
+func load(callers []func() error, gap, duration time.Duration) ([][]time.Duration, error) {
+	each, errs := make([][]time.Duration, len(callers)), make([]error, len(callers))
 	var running sync.WaitGroup
-	var gap time.Duration
-	if pace > 0 {
-		gap = time.Second / time.Duration(pace)
-	}
 	start := time.Now()
-	for i := range callers {
+	for i, call := range callers {
 		running.Go(func() {
-			each[i], errs[i] = callUntil(c.caller(), start.Add(time.Duration(i)*gap), time.Duration(callers)*gap, start.Add(duration))
+			each[i], errs[i] = callUntil(call, start.Add(time.Duration(i)*gap), time.Duration(len(callers))*gap, start.Add(duration))
 		})
 	}
 	running.Wait()

@@ -69,18 +69,18 @@ func newReport(c *config, args []string, out io.Writer) *report {
 	release, _ := os.ReadFile("/proc/sys/kernel/osrelease")
 	m.Kernel = strings.TrimSpace(string(release))
 
-	base, ours := c.sides()[0].name, c.sides()[1].name
+	base, ours := baselineName, c.link.String()
 	fmt.Fprintf(out, "%s, %d cores, GOMAXPROCS %d; medians of %d paired trials of %v; ratios are %s over %s\n\n",
 		m.CPU, m.Cores, m.GOMAXPROCS, c.rounds, c.duration, ours, base)
-	fmt.Fprintf(out, "%12s%28s%28s%28s\n", "", "requests/s", "p99 µs", "CPU µs/request")
-	fmt.Fprintf(out, "test callers%s\n", strings.Repeat(fmt.Sprintf("%12s%9s%7s", base, ours, "ratio"), 3))
+	fmt.Fprintf(out, "%21s%28s%28s%28s\n", "", "requests/s", "p99 µs", "CPU µs/request")
+	fmt.Fprintf(out, "%-13s callers%s\n", "test", strings.Repeat(fmt.Sprintf("%12s%9s%7s", base, ours, "ratio"), 3))
 	return &report{Version: 1, Started: time.Now().UTC(), Command: strings.Join(append([]string{"rpcbench"}, args...), " "), Client: m, Server: m, out: out}
 }
 
 // add prints a row.
 func (r *report) add(base, ours result) {
 	r.Results = append(r.Results, base, ours)
-	fmt.Fprintf(r.out, "%-4s%8d", base.Test, base.Conns)
+	fmt.Fprintf(r.out, "%-13s%8d", base.Test, base.Conns)
 	for _, figure := range []func(sample) float64{sample.rate, sample.p99, sample.cpu} {
 		var theirs, mine, ratios []float64
 		for i := range base.Samples {

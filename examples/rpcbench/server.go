@@ -25,28 +25,36 @@ import (
 // CPU time for each line that it reads, until its input ends.
 const serverEnv = "RPCBENCH_SERVER"
 
+const baselineName = "net-tcp"
+
 // A side is one of the two things compared.
 type side struct {
 	name   string // as bench names its links
 	listen func(network, address string) (net.Listener, error)
 	dial   dialFunc
+	framework
 }
 
-// sides returns the baseline and Ringlane.
-func (c *config) sides() [2]side {
+// sides returns a test's baseline and Ringlane.
+func (c *config) sides(name string) [2]side {
+	t := tests[name]
+	baseline := side{baselineName, net.Listen, new(net.Dialer).DialContext, t.frameworks[0]}
+	if t.stockPeer {
+		return [2]side{baseline, {transport.LinkTCP.String(), net.Listen, transport.DialContext, t.frameworks[1]}}
+	}
 	dialer := new(transport.Dialer)
 	if c.link == transport.LinkTCP {
 		dialer.Links = []transport.Link{transport.LinkTCP}
 	}
 	return [2]side{
-		{"net-tcp", net.Listen, new(net.Dialer).DialContext},
+		baseline,
 		{c.link.String(), transport.Listen, func(ctx context.Context, network, address string) (net.Conn, error) {
 			conn, err := dialer.DialContext(ctx, network, address)
 			if ours, ok := conn.(*transport.Conn); ok && ours.Link() != c.link {
 				return nil, errors.Join(fmt.Errorf("connected on %v, not %v", ours.Link(), c.link), ours.Fallback(), conn.Close())
 			}
 			return conn, err
-		}},
+		}, t.frameworks[1]},
 	}
 }
 
@@ -80,13 +88,13 @@ func serve(c *config) error {
 	defer stopProfile()
 	addresses, reply, ended := map[string]string{}, demo.Payload(c.size), make(chan error, 1)
 	for _, test := range c.tests {
-		for _, s := range c.sides() {
+		for _, s := range c.sides(test) {
 			l, err := s.listen("tcp", "127.0.0.1:0")
 			if err != nil {
 				return err
 			}
 			addresses[test+s.name] = l.Addr().String()
-			go s.labelled(func() { ended <- frameworks[test].serve(l, reply) })
+			go s.labelled(func() { ended <- s.serve(l, reply) })
 		}
 	}
 	// A blocking read would hold a processor until the runtime took it back.
