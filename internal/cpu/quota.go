@@ -1,7 +1,6 @@
 package cpu
 
 import (
-	"cmp"
 	"io/fs"
 	"path"
 	"slices"
@@ -23,7 +22,7 @@ type Quota struct {
 // versions of control groups, wherever they are mounted. A file that is missing sets no limit.
 func ReadQuota(root fs.FS) Quota {
 	q := Quota{root: root}
-	mounts := groupMounts(cmp.Or(q.read("proc/self/mountinfo"), "1 1 0:1 / /sys/fs/cgroup rw - cgroup2 cgroup2 rw"))
+	mounts := groupMounts(q.read("proc/self/mountinfo"))
 	for line := range strings.Lines(q.read("proc/self/cgroup")) {
 		fields := strings.SplitN(strings.TrimSuffix(line, "\n"), ":", 3) // ID, controllers, group
 		if len(fields) != 3 || fields[1] != "" && !hasCPU(fields[1]) {

@@ -3,8 +3,6 @@
 package wait
 
 import (
-	"io/fs"
-	"math"
 	"os"
 	"sync"
 	"sync/atomic"
@@ -94,12 +92,4 @@ func (g *governor) update(r reading, slot time.Time) {
 	g.last = r
 	g.closed.Store(g.credit < 0 || g.closed.Load() && slot.Equal(g.slot))
 	g.slot = slot
-}
-
-// Quota returns how many cores' worth of time the process may use, or +Inf, given the root file system.
-func Quota(root fs.FS) float64 {
-	if cores := cpu.ReadQuota(root).Cores; cores > 0 {
-		return cores
-	}
-	return math.Inf(1)
 }
