@@ -69,7 +69,9 @@ func (w *Writer) Write(p []byte) (n int, err error) {
 		}
 	}
 	w.rewindFor(len(p))
-	if first := copy(w.data[w.offset(w.position):w.size], p); first < len(p) {
+	at := w.offset(w.position)
+	w.claim(at)
+	if first := copy(w.data[at:w.size], p); first < len(p) {
 		copy(w.data, p[first:])
 	}
 	w.publish(len(p))
@@ -89,6 +91,7 @@ func (w *Writer) Reserve(n int) ([]byte, error) {
 	w.reserved = n
 	w.rewindFor(n)
 	at := w.offset(w.position)
+	w.claim(at)
 	return w.data[at : at+n : at+n], nil
 }
 
@@ -116,8 +119,7 @@ func (w *Writer) Advance(n int) error {
 	if err := w.need(n); err != nil {
 		return err
 	}
-	w.position += uint64(n)
-	w.tail.Store(w.position)
+	w.publish(n)
 	return nil
 }
 
@@ -133,18 +135,22 @@ func (w *Writer) need(n int) error {
 // empty, and the next n bytes would enter another page. Asking only then keeps
 // the cost to one cache miss per page.
 func (w *Writer) rewindFor(n int) {
-	if at := w.offset(w.position); at > 0 && (at-1)%page+n >= page && w.sharedOrigin != nil && w.head.Load() == w.position {
+	if at := w.offset(w.position); at > 0 && (at-1)&(page-1)+n >= page && w.sharedOrigin != nil && w.head.Load() == w.position {
 		w.origin, w.seenHead = w.position, w.position
 		w.sharedOrigin.Store(w.origin)
 	}
 }
 
+// claim asks for the cache lines that a write at an offset needs. A waiting reader holds both the
+// payload's line and the cursor's, and the two stores would otherwise wait for them one after the
+// other. A line further on, which the reader has held since the last lap, is claimed for later.
+func (w *Writer) claim(at int) {
+	cpu.PrefetchWrite(&w.data[at], w.tail, &w.data[(at+writeAhead)&int(w.size-1)])
+}
+
 func (w *Writer) publish(n int) {
 	w.position += uint64(n)
 	w.tail.Store(w.position)
-	// The store above waits until this core owns the payload's lines, which the
-	// reader has held since the last lap. Asking early takes that off the path.
-	cpu.PrefetchWrite(&w.data[w.offset(w.position+writeAhead)])
 }
 
 // AppendFrom appends to b the bytes that were written from a position on, so

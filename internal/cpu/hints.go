@@ -2,6 +2,8 @@
 
 package cpu
 
+import "sync/atomic"
+
 // Relax tells the processor that the caller is in a polling loop.
 func Relax()
 
@@ -10,7 +12,8 @@ func Relax()
 //go:noescape
 func Prefetch(p *byte)
 
-// PrefetchWrite starts taking ownership of the cache line at p.
+// PrefetchWrite starts taking ownership of three cache lines, all at once: that of some data, that
+// of the cursor which will announce it, and one that will be written later.
 //
 //go:noescape
-func PrefetchWrite(p *byte)
+func PrefetchWrite(data *byte, cursor *atomic.Uint64, later *byte)

@@ -2,6 +2,8 @@
 
 package cpu
 
+import "sync/atomic"
+
 // Relax does nothing on this architecture.
 func Relax() {}
 
@@ -9,4 +11,4 @@ func Relax() {}
 func Prefetch(*byte) {}
 
 // PrefetchWrite does nothing on this architecture.
-func PrefetchWrite(*byte) {}
+func PrefetchWrite(*byte, *atomic.Uint64, *byte) {}
