@@ -145,7 +145,7 @@ func (w *Writer) rewindFor(n int) {
 // payload's line and the cursor's, and the two stores would otherwise wait for them one after the
 // other. A line further on, which the reader has held since the last lap, is claimed for later.
 func (w *Writer) claim(at int) {
-	cpu.PrefetchWrite(&w.data[at], w.tail, &w.data[(at+writeAhead)&int(w.size-1)])
+	cpu.Claim(&w.data[at], w.tail, &w.data[(at+writeAhead)&int(w.size-1)])
 }
 
 func (w *Writer) publish(n int) {

@@ -12,8 +12,13 @@ func Relax()
 //go:noescape
 func Prefetch(p *byte)
 
-// PrefetchWrite starts taking ownership of three cache lines, all at once: that of some data, that
-// of the cursor which will announce it, and one that will be written later.
+// PrefetchWrite starts taking ownership of the cache line at p.
 //
 //go:noescape
-func PrefetchWrite(data *byte, cursor *atomic.Uint64, later *byte)
+func PrefetchWrite(p *byte)
+
+// Claim is [PrefetchWrite] for three lines in one call: that of some data, that of the cursor which
+// will announce it, and one that will be written later.
+//
+//go:noescape
+func Claim(data *byte, cursor *atomic.Uint64, later *byte)

@@ -10,7 +10,12 @@ TEXT ·Prefetch(SB), NOSPLIT, $0-8
 	PRFM (R0), PLDL1KEEP
 	RET
 
-TEXT ·PrefetchWrite(SB), NOSPLIT, $0-24
+TEXT ·PrefetchWrite(SB), NOSPLIT, $0-8
+	MOVD p+0(FP), R0
+	PRFM (R0), PSTL1KEEP
+	RET
+
+TEXT ·Claim(SB), NOSPLIT, $0-24
 	MOVD data+0(FP), R0
 	PRFM (R0), PSTL1KEEP
 	MOVD cursor+8(FP), R0

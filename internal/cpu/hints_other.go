@@ -11,4 +11,7 @@ func Relax() {}
 func Prefetch(*byte) {}
 
 // PrefetchWrite does nothing on this architecture.
-func PrefetchWrite(*byte, *atomic.Uint64, *byte) {}
+func PrefetchWrite(*byte) {}
+
+// Claim does nothing on this architecture.
+func Claim(*byte, *atomic.Uint64, *byte) {}
