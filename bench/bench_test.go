@@ -114,6 +114,7 @@ func TestEveryTest(t *testing.T) {
 	measure(t, streams, "shm,net-tcp", "-conns 3 -size 1001")
 	measure(t, "rest", "shm", "-conns 1 -size 1MiB")
 	measure(t, "messages", "shm", "-size 1MiB")
+	measure(t, "read,write", "shm,machine,bare-tcp,net-tcp", "-size 100k -conns 6")
 	measure(t, "latency,bulk", "shm,tcp", "-size 1")
 	measure(t, "latency,dial,http", "shm", "-pace 1k -conns 2")
 	measure(t, "dgram-latency,dgram-rate", "udp,net-udp", "")
@@ -328,6 +329,7 @@ func TestLabClientAgainstServer(t *testing.T) {
 	server, address := startServerOn(t, labtest.Peer.Start, labtest.Unprivileged(bench("server", labtest.Peer.IPv4().String())))
 	for _, c := range []struct{ tests, flags, links string }{
 		{"latency,rate,bulk,messages", "", "rdma,tcp,net-tcp"},
+		{"read,write", "-conns 2", "rdma,tcp,net-tcp"},
 		{"dgram-latency,dgram-rate,fanout", "-conns 2 -loss 5%", "ud,udp,net-udp"},
 	} {
 		run := parse(t, proctest.Run(t, labtest.Unprivileged(bench("client -json - -time 20ms -rounds 1 -tests "+c.tests+" "+c.flags, address))))

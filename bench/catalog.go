@@ -25,6 +25,7 @@ type test struct {
 	paced       bool          // it takes -pace
 	paces       []int         // the default, if not flat out
 	dials       bool          // each operation makes a connection
+	blocks      bool          // it takes -conns as the blocks in flight on one connection
 	single      bool          // it does not take -conns
 	size        int           // the default
 	conns       []int         // the default, if not 1
@@ -57,6 +58,8 @@ var tests = []test{
 	{name: "rate", about: "small one-way Writes", size: 64, driver: driver{floodClient, streamServer(sink)}},
 	{name: "bulk", about: "large one-way Writes", size: 64 << 10, driver: driver{floodClient, streamServer(sink)}},
 	{name: "messages", about: "one-way messages in batches, with the receiver reading every byte", size: 64, driver: driver{messageClient, streamServer(messageSink)}},
+	{name: "read", about: "blocks read from the server's memory by package transfer; -conns is the number in flight", size: 64 << 10, blocks: true, conns: []int{1, 32}, driver: driver{regionClient, streamServer(regionServer)}},
+	{name: "write", about: "the same, written", size: 64 << 10, blocks: true, conns: []int{1, 32}, driver: driver{regionClient, streamServer(regionServer)}},
 	{name: "http", about: "net/http GET requests, with a caller for each connection", size: 64, conns: []int{1, 32}, paced: true, driver: driver{httpClient, httpServer}},
 	{name: "dial", about: "dial, one round trip, close", size: 64, paced: true, dials: true, driver: driver{dialClient, streamServer(echo)}},
 	{name: plainDialTest, about: "the same, to a server that listens with package net", size: 64, paced: true, dials: true, driver: driver{dialClient, streamServer(echo)}},
@@ -81,6 +84,7 @@ var links = []link{
 	{name: "machine", about: "the limit: a bare cache-line ping-pong, and a copy between cores", optional: true, rival: machineDrivers},
 	{name: "perftest", about: "raw RDMA writes, by ib_write_lat and ib_write_bw", optional: true, rdma: true, rival: perftestDrivers, version: debianVersion("perftest")},
 	{name: "rsockets", about: "librdmacm's stream sockets, by rstream", optional: true, rdma: true, rival: rsocketsDrivers, version: debianVersion("librdmacm1")},
+	{name: "bare-tcp", about: "the limit for read and write on tcp: a one-way stream of package net", optional: true, rival: map[string]driver{"read": bareTCP, "write": bareTCP}},
 	{name: "net-unix", about: "package net over a Unix socket"},
 	{name: "net-tcp", about: "package net over TCP"},
 	{name: "ud", about: "Ringlane datagrams over RDMA", datagrams: true, rdma: true},
@@ -134,7 +138,7 @@ func (s spec) driver() (driver, bool) {
 	if rival := s.link().rival; rival != nil {
 		d, ok := rival[s.Test]
 		// Tools run one connection flat out. A crowd has only one that is busy.
-		return d, ok && (s.Link == otherLink || (s.Conns == 1 || s.Test == "crowd") && s.Pace == 0)
+		return d, ok && (s.Link == otherLink || (s.Conns == 1 || s.Test == "crowd" || s.test().blocks) && s.Pace == 0)
 	}
 	if s.Test == plainDialTest {
 		return s.test().driver, slices.Contains([]string{autoLink, "tcp", "net-tcp"}, s.Link)

@@ -22,6 +22,8 @@ var machineDrivers = map[string]driver{
 	"latency": {bareClient((*bare).ping), bareServer((*bare).pong)},
 	"crowd":   {bareClient((*bare).ping), bareServer((*bare).pong)},
 	"bulk":    {bareClient((*bare).copyIn), bareServer((*bare).copyOut)},
+	"read":    plainCopy,
+	"write":   plainCopy,
 }
 
 const (

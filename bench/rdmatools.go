@@ -21,6 +21,8 @@ var (
 	perftestDrivers = map[string]driver{
 		"latency": rdmaTool{"ib_write_lat", "perftest", "-R -F --output=latency -s SIZE -n COUNT -p PORT", "", "HOST", halfTrip}.driver(),
 		"bulk":    rdmaTool{"ib_write_bw", "perftest", "-R -F --output=bandwidth -s SIZE -n COUNT -p PORT", "", "HOST", mebibytes}.driver(),
+		"read":    rdmaTool{"ib_read_bw", "perftest", "-R -F --output=bandwidth -s SIZE -t DEPTH -n COUNT -p PORT", "", "HOST", mebibytes}.driver(),
+		"write":   rdmaTool{"ib_write_bw", "perftest", "-R -F --output=bandwidth -s SIZE -t DEPTH -n COUNT -p PORT", "", "HOST", mebibytes}.driver(),
 	}
 	rsocketsDrivers = map[string]driver{
 		"latency": rdmaTool{"rstream", "rdmacm-utils", "-S SIZE -C 1 -I COUNT -p PORT", "-b HOST", "-s HOST", halfTrip}.driver(),
@@ -50,7 +52,7 @@ func (r rdmaTool) arguments(s spec, own, address string) []string {
 	host, port, _ := net.SplitHostPort(address)
 	args := strings.Fields(r.args + " " + own)
 	for i, arg := range args {
-		args[i] = cmp.Or(map[string]string{"SIZE": strconv.Itoa(s.Size), "COUNT": strconv.Itoa(s.Count), "HOST": host, "PORT": port}[arg], arg)
+		args[i] = cmp.Or(map[string]string{"SIZE": strconv.Itoa(s.Size), "COUNT": strconv.Itoa(s.Count), "DEPTH": strconv.Itoa(s.Conns), "HOST": host, "PORT": port}[arg], arg)
 	}
 	return args
 }
@@ -111,7 +113,7 @@ func (r rdmaTool) client(t *trial) error {
 		return fmt.Errorf("%s gave no figure: %w: %s", r.program, cmp.Or(err, parseErr, strconv.ErrRange), text)
 	}
 	t.sample.Ops, t.sample.Seconds = float64(t.Count), float64(t.Count)*r.seconds(figure, t.Size)
-	if t.Test == "bulk" {
+	if t.Test == "bulk" || t.test().blocks {
 		t.sample.Bytes = t.sample.Ops * float64(t.Size)
 	}
 	return nil

@@ -27,6 +27,8 @@ var ucxDrivers = map[string]driver{
 	"rate":     ucxDriver("tag_bw", "ucp_am_bw"),
 	"messages": ucxDriver("tag_bw", "ucp_am_bw"),
 	"bulk":     ucxDriver("tag_bw", "ucp_am_bw", "stream_bw"),
+	"read":     ucxDriver("ucp_get"),
+	"write":    ucxDriver("ucp_put_bw"),
 }
 
 // ucxVersion asks the ucx_info that was installed with ucx_perftest.
