@@ -3,7 +3,7 @@ module github.com/ringlane/ringlane/verbs/libibverbs
 go 1.26.0
 
 require (
-	github.com/ringlane/ringlane v0.0.0-20261225130549-bc45a9254963
+	github.com/ringlane/ringlane v0.0.0-20261225135701-b73cb966e6ee
 	golang.org/x/sys v0.50.0
 )
 
