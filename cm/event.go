@@ -150,7 +150,7 @@ func connectError(t EventType, status int32, data []byte) error {
 	switch {
 	case t == EventRejected && status > 0:
 		return &RejectError{Reason: RejectReason(status), PrivateData: data}
-	case t == EventRejected && errno(status) == unix.ECONNREFUSED: // iWARP has no reasons
+	case t == EventRejected && (errno(status) == unix.ECONNREFUSED || errno(status) == unix.ECONNRESET): // iWARP has no reasons
 		return &RejectError{Reason: RejectConsumer, PrivateData: data}
 	case t == EventUnreachable && status > 0:
 		return &UnreachableError{Err: SIDRStatus(status), PrivateData: data}

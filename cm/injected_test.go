@@ -61,6 +61,7 @@ func TestFailedConnections(t *testing.T) {
 	}
 	r.fails(connect(cm.EventRejected, 99), cm.RejectReason(99), "reason 99")
 	r.fails(connect(cm.EventRejected, -int32(unix.ECONNREFUSED)), cm.RejectConsumer, "")
+	r.fails(connect(cm.EventRejected, -int32(unix.ECONNRESET)), cm.RejectConsumer, "")
 	r.fails(connect(cm.EventUnreachable, -int32(unix.ETIMEDOUT)), unix.ETIMEDOUT, "UDP port 4791")
 	r.fails(connect(cm.EventConnectError, -int32(unix.EPROTO)), unix.EPROTO, "connect")
 	r.fails(connect(cm.EventConnectError, 0), unix.EIO, "connect")
