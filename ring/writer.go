@@ -166,3 +166,12 @@ func (w *Writer) AppendFrom(b []byte, position uint64) ([]byte, error) {
 	first := min(int(n), int(w.size)-at)
 	return append(append(b, w.data[at:at+first]...), w.data[:int(n)-first]...), nil
 }
+
+// Spare returns the parts of the ring's data that hold no unread byte, as pairs
+// of offsets from and to. The second part is empty unless they wrap around the ring's end.
+func (w *Writer) Spare() (parts [2][2]int, err error) {
+	free, err := w.refresh()
+	at := w.offset(w.position)
+	first := min(free, int(w.size)-at)
+	return [2][2]int{{at, at + first}, {0, free - first}}, err
+}

@@ -1,122 +1,56 @@
 package transport
 
 import (
-	"errors"
 	"io"
 	"net"
+	"net/netip"
+	"os"
 	"runtime"
-	"slices"
-	"sync/atomic"
+	"syscall"
 	"time"
 
-	"github.com/ringlane/ringlane/transport/internal/tcp"
+	"github.com/ringlane/ringlane/transport/internal/connect"
+	"github.com/ringlane/ringlane/transport/internal/stream"
 )
 
-// A carrier is a connection on one link: a ring stream or kernel TCP.
-type carrier interface {
-	io.ReadWriteCloser
-	CloseRead() error
-	CloseWrite() error
-	SetReadDeadline(time.Time) error
-	SetWriteDeadline(time.Time) error
-	SetLinger(seconds int) error
-
-	Reserve(n int) ([]byte, error)
-	Commit(n int) error
-	Peek(n int) ([]byte, error)
-	Discard(n int) (int, error)
-	Buffered() int
-	MaxLoanSize() int
-
-	Bytes() (read, written uint64)
-	Waits() (stalls, sleeps uint64)
-}
-
 // A Conn is a stream on any link. Every [net.Conn] that this package dials or
-// accepts is a *Conn. Its methods may be called concurrently.
+// accepts on its own networks is a *Conn. Its methods may be called concurrently.
 //
 // # Loans
 //
-// The garbage collector cannot see a slice of a ring, so Reserve and Peek lend
-// under fixed rules:
+// Reserve and Peek lend a slice of the connection's buffers. The garbage
+// collector cannot see a slice of shared or registered memory, so a loan follows
+// fixed rules:
 //
 //   - There is one loan per direction. It ends at the next call in that
-//     direction; Commit and Discard end it even after Close.
-//   - Close never waits for a loan, and a lent slice never faults or shows
-//     another connection's bytes. The price is that a loan never ended keeps
-//     the connection's memory for good.
+//     direction. After Close, only Commit and Discard end it.
+//   - A loan stays valid if the connection changes link or is closed. Close never
+//     waits for it, and a lent slice never faults or shows another connection's
+//     bytes. A loan that is never ended keeps its own pages for good.
 //   - The peer can alter peeked bytes at any time. Copy what must stay as checked.
 type Conn struct {
-	*endpoint
+	stream  *stream.Stream // conn's, one load nearer
+	conn    *connect.Conn
+	network string
 	cleanup runtime.Cleanup
-}
-
-// An endpoint is all of a Conn that others may refer to, so that a Conn which
-// its user has dropped can be collected, and closed as package net does.
-type endpoint struct {
-	carrier       carrier
-	link          Link
-	network       string
-	local, remote *net.TCPAddr
-	socket        *net.TCPConn // nil on shm; on rdma it only keeps watch
-	fallback      []*LinkError
-	release       func() // may be nil
-	closed        atomic.Bool
 }
 
 var (
 	_ net.Conn      = (*Conn)(nil)
 	_ io.ReaderFrom = (*Conn)(nil)
 	_ io.WriterTo   = (*Conn)(nil)
+	_ syscall.Conn  = (*Conn)(nil)
 )
 
-// socketEndpoint returns an endpoint that goes by a TCP socket's addresses.
-func socketEndpoint(link Link, c carrier, socket *net.TCPConn) *endpoint {
-	e := &endpoint{carrier: c, link: link, socket: socket}
-	e.local, _ = socket.LocalAddr().(*net.TCPAddr)
-	e.remote, _ = socket.RemoteAddr().(*net.TCPAddr)
-	return e
-}
-
-func tcpEndpoint(socket *net.TCPConn, late *tcp.Late) *endpoint {
-	return socketEndpoint(LinkTCP, tcp.New(socket, late), socket)
-}
-
-// open hands an endpoint to the user.
-func (e *endpoint) open(network string) *Conn {
-	e.network = network
-	totals.add(e)
-	c := &Conn{endpoint: e}
-	c.cleanup = runtime.AddCleanup(c, func(e *endpoint) {
-		go e.close() // it may linger, and nobody is left to tell
-	}, e)
+// newConn hands a connection to the program. Nothing else refers to the result,
+// so one that the program drops is collected, and closed as package net does.
+func newConn(inner *connect.Conn, network string) *Conn {
+	connect.Register(inner, keepInspectable())
+	c := &Conn{stream: inner.Stream, conn: inner, network: network}
+	c.cleanup = runtime.AddCleanup(c, func(inner *connect.Conn) {
+		go inner.Close() // it may linger, and nobody is left to tell
+	}, inner)
 	return c
-}
-
-func (e *endpoint) close() error {
-	first := !e.closed.Swap(true)
-	err := e.carrier.Close()
-	if first {
-		totals.remove(e)
-		if e.release != nil {
-			e.release()
-		}
-	}
-	return err
-}
-
-// ringBytes returns the size of the connection's two rings, each twice its longest loan.
-func (e *endpoint) ringBytes() int {
-	if e.link == LinkTCP {
-		return 0
-	}
-	return 4 * e.carrier.MaxLoanSize()
-}
-
-// reset ends a connection that no user will see.
-func (e *endpoint) reset() {
-	_ = e.carrier.SetLinger(0)
-	_ = e.close()
 }
 
 // result gives an error the form that package net does. It also keeps c from
@@ -129,72 +63,121 @@ func (c *Conn) result(op string, err error) error {
 	return c.opError(op, err)
 }
 
-func (e *endpoint) opError(op string, err error) error {
+func (c *Conn) opError(op string, err error) error {
 	if _, wrapped := err.(*net.OpError); wrapped || err == io.EOF { //nolint:errorlint // only the outermost form matters
 		return err
 	}
-	return &net.OpError{Op: op, Net: e.network, Source: e.local, Addr: e.remote, Err: err}
+	return &net.OpError{Op: op, Net: c.network, Source: c.conn.Local, Addr: c.conn.Remote, Err: err}
 }
 
-// Link returns the link that the connection runs on.
-func (c *Conn) Link() Link { return c.link }
+// Link returns the link that the connection is on now or, once either end has
+// closed, the last one that it was on. If a fast link is being set up, Link waits
+// for the outcome, for at most [Options.HandshakeTimeout].
+func (c *Conn) Link() Link {
+	c.conn.Settle()
+	return Link(c.stream.Link())
+}
 
 // Fallback says why a dialed connection is not on a faster link. It joins one
-// [*LinkError] for each link passed over, fastest first. It is nil on shm, and
-// for accepted connections, where the choice was the dialer's.
-func (c *Conn) Fallback() error { return joinLinkErrors(c.fallback) }
+// [*LinkError] for each such link, fastest first, and waits as [Conn.Link] does.
+// It is nil on shm. For an accepted connection, where the choice is the dialer's,
+// it has only a link that this end has refused or lost.
+func (c *Conn) Fallback() error { return joinLinkErrors(c.Fallbacks()) }
 
 // Fallbacks returns the parts of [Conn.Fallback].
-func (c *Conn) Fallbacks() []*LinkError { return slices.Clone(c.fallback) }
-
-func joinLinkErrors(parts []*LinkError) error {
-	if len(parts) == 1 {
-		return parts[0]
-	}
-	errs := make([]error, len(parts))
-	for i, part := range parts {
-		errs[i] = part
-	}
-	return errors.Join(errs...)
+func (c *Conn) Fallbacks() []*LinkError {
+	c.conn.Settle()
+	return linkErrors(c.conn.Failures())
 }
 
-// Read reads up to len(p) bytes, waiting for at least one.
+// A Route says which way a connection's bytes go.
+type Route struct {
+	Link Link `json:"link"`
+	// RingSize is the size of each direction's ring, or 0 on tcp.
+	RingSize int `json:"ring_size,omitzero"`
+
+	// Device and Port are the RDMA device and its port. Local and Remote are the
+	// addresses that RDMA uses, which differ from the connection's on a
+	// [Options.Fabric]. All four are set only on rdma.
+	Device string     `json:"device,omitzero"`
+	Port   int        `json:"port,omitzero"`
+	Local  netip.Addr `json:"local,omitzero"`
+	Remote netip.Addr `json:"remote,omitzero"`
+
+	// Dir is set on shm if the two ends met in a directory and not in their
+	// network namespace: [Options.Dir], or that of a socket path.
+	Dir string `json:"dir,omitzero"`
+}
+
+// Route describes the link that [Conn.Link] returns, and waits as that does.
+func (c *Conn) Route() Route {
+	c.conn.Settle()
+	return routeOf(c.conn)
+}
+
+func routeOf(c *connect.Conn) Route {
+	r := c.Route()
+	return Route{Link: Link(r.Kind), RingSize: r.Ring, Device: r.Device, Port: r.Port, Local: r.Local, Remote: r.Remote, Dir: r.Dir}
+}
+
+// Read reads up to len(p) bytes into p. It waits until there is at least one, and
+// returns [io.EOF] once the peer has closed and all of its bytes have been read.
 func (c *Conn) Read(p []byte) (int, error) {
-	n, err := c.carrier.Read(p)
+	n, err := c.stream.Read(p)
 	return n, c.result("read", err)
 }
 
-// Write writes all of p, waiting while the peer has no room.
+// Write writes all of p, and waits while the peer has no room. The bytes of
+// concurrent Writes do not mix. If Write returns an error, such as a timeout,
+// exactly the bytes that it counts have been sent.
 func (c *Conn) Write(p []byte) (int, error) {
-	n, err := c.carrier.Write(p)
+	n, err := c.stream.Write(p)
 	return n, c.result("write", err)
 }
 
-// Close ends the connection and wakes blocked calls. Bytes already written
-// reach the peer even if the process exits at once. On rdma that means waiting
-// for the peer's device, never its program, within the linger; if that runs
-// out, Close says so and the peer sees a reset.
-func (c *Conn) Close() error {
-	if !c.closed.Load() {
-		c.cleanup.Stop()
-	}
-	return c.result("close", c.close())
+// WriteBuffers writes all of the buffers as one Write would: no other write comes
+// between them, and on tcp they take one system call. Like [net.Buffers.WriteTo],
+// it removes from v what it has written.
+//
+// Use it in place of v.WriteTo(c). That can do the same only for package net's
+// own connections, and makes one Write for each buffer on any other.
+func (c *Conn) WriteBuffers(v *net.Buffers) (int64, error) {
+	n, err := c.stream.WriteBuffers(v)
+	return n, c.result("writev", err)
 }
 
-// CloseWrite ends the sending half: the peer reads what was written, then EOF.
-func (c *Conn) CloseWrite() error { return c.result("close", c.carrier.CloseWrite()) }
+// Close ends the connection and wakes blocked calls, which return [net.ErrClosed].
+//
+// Bytes that were written reach the peer even if the process exits at once. On
+// rdma, Close waits for the peer's device to have them, within the linger; if
+// that runs out, it returns an error and the peer sees a reset. As on TCP, closing
+// with bytes unread resets the connection. Bytes that Peek has shown count as read.
+func (c *Conn) Close() error {
+	if !c.conn.IsClosed() {
+		c.cleanup.Stop()
+	}
+	return c.result("close", c.conn.Close())
+}
 
-// CloseRead ends the receiving half: reads give EOF in place of waiting.
-func (c *Conn) CloseRead() error { return c.result("close", c.carrier.CloseRead()) }
+// CloseWrite ends the sending half. The peer reads what was written and then
+// [io.EOF], and can go on writing.
+func (c *Conn) CloseWrite() error { return c.result("close", c.stream.CloseWrite()) }
 
-// LocalAddr returns a [*net.TCPAddr], which the caller must not modify.
-func (c *Conn) LocalAddr() net.Addr { return c.local }
+// CloseRead ends the receiving half: reads return [io.EOF] in place of waiting. The peer is not told.
+func (c *Conn) CloseRead() error { return c.result("close", c.stream.CloseRead()) }
 
-// RemoteAddr returns a [*net.TCPAddr], which the caller must not modify. On shm
-// the dialer's port tells connections apart, but is no real TCP port.
-func (c *Conn) RemoteAddr() net.Addr { return c.remote }
+// LocalAddr returns the address of this end's TCP socket, as a [*net.TCPAddr]
+// that the caller must not modify.
+func (c *Conn) LocalAddr() net.Addr { return c.conn.Local }
 
-// SetDeadline sets the read and write deadlines, as for [net.Conn].
+// RemoteAddr returns the address of the peer's TCP socket, as a [*net.TCPAddr]
+// that the caller must not modify. A connection on a socket path has no such
+// socket: its addresses are on 127.0.0.1, with a port that only tells dialers apart.
+func (c *Conn) RemoteAddr() net.Addr { return c.conn.Remote }
+
+// SetDeadline sets the read and the write deadline. After that time, pending and
+// future calls fail with an error that matches [os.ErrDeadlineExceeded]. Setting a
+// later deadline makes the connection usable again, and the zero time means none.
 func (c *Conn) SetDeadline(t time.Time) error {
 	if err := c.SetReadDeadline(t); err != nil {
 		return err
@@ -202,62 +185,114 @@ func (c *Conn) SetDeadline(t time.Time) error {
 	return c.SetWriteDeadline(t)
 }
 
-// SetReadDeadline sets the deadline of pending and future reads.
+// SetReadDeadline sets the deadline of pending and future reads. The zero time means none.
 func (c *Conn) SetReadDeadline(t time.Time) error {
-	return c.result("set", c.carrier.SetReadDeadline(t))
+	return c.result("set", c.stream.SetReadDeadline(t))
 }
 
-// SetWriteDeadline sets the deadline of pending and future writes.
+// SetWriteDeadline sets the deadline of pending and future writes. The zero time means none.
 func (c *Conn) SetWriteDeadline(t time.Time) error {
-	return c.result("set", c.carrier.SetWriteDeadline(t))
+	return c.result("set", c.stream.SetWriteDeadline(t))
 }
 
-// SetLinger is as for [net.TCPConn]: with 0, Close resets the connection. On
-// rdma a positive value bounds Close's wait, which is otherwise 10 seconds.
-func (c *Conn) SetLinger(seconds int) error { return c.result("set", c.carrier.SetLinger(seconds)) }
+// SetLinger says what Close does with bytes that the peer has not yet received.
+//
+// If seconds is negative, which is the default, they are delivered. Close waits,
+// for up to 10 seconds, only for those that the kernel cannot send by itself. If
+// seconds is positive, Close waits for at most that long. If it is 0, Close
+// discards them and resets the connection, and so does the exit of the process.
+func (c *Conn) SetLinger(seconds int) error { return c.result("set", c.stream.SetLinger(seconds)) }
 
-// SetNoDelay is as for [net.TCPConn]. The fast links never delay.
+// SetNoDelay says whether the TCP socket sends small writes at once, which is the
+// default, or waits to combine them. The fast links never wait.
 func (c *Conn) SetNoDelay(noDelay bool) error {
 	return c.configure(func(s *net.TCPConn) error { return s.SetNoDelay(noDelay) })
 }
 
-// SetKeepAlive is as for [net.TCPConn]; see [Conn.SetKeepAliveConfig].
+// SetKeepAlive says whether the TCP socket sends keep-alive probes; see [Conn.SetKeepAliveConfig].
 func (c *Conn) SetKeepAlive(enable bool) error {
 	return c.configure(func(s *net.TCPConn) error { return s.SetKeepAlive(enable) })
 }
 
-// SetKeepAlivePeriod is as for [net.TCPConn]; see [Conn.SetKeepAliveConfig].
+// SetKeepAlivePeriod sets how long the TCP socket is idle before it sends a keep-alive probe.
 func (c *Conn) SetKeepAlivePeriod(d time.Duration) error {
 	return c.configure(func(s *net.TCPConn) error { return s.SetKeepAlivePeriod(d) })
 }
 
-// SetKeepAliveConfig is as for [net.TCPConn]. On rdma it bounds the time to
-// notice a dead host while idle. On shm a peer's death is seen at once.
+// SetKeepAliveConfig configures the TCP socket's keep-alive probes. They go on
+// while the connection is on a fast link, and end it if the peer's host has died.
 func (c *Conn) SetKeepAliveConfig(config net.KeepAliveConfig) error {
 	return c.configure(func(s *net.TCPConn) error { return s.SetKeepAliveConfig(config) })
 }
 
-// SetReadBuffer is as for [net.TCPConn]. On the fast links it changes nothing;
-// see [Options.RingSize].
+// SetReadBuffer sets the size of the TCP socket's receive buffer. For the fast
+// links, see [Options.RingSize].
 func (c *Conn) SetReadBuffer(bytes int) error {
 	return c.configure(func(s *net.TCPConn) error { return s.SetReadBuffer(bytes) })
 }
 
-// SetWriteBuffer is as [Conn.SetReadBuffer], for sending.
+// SetWriteBuffer sets the size of the TCP socket's send buffer. For the fast
+// links, see [Options.RingSize].
 func (c *Conn) SetWriteBuffer(bytes int) error {
 	return c.configure(func(s *net.TCPConn) error { return s.SetWriteBuffer(bytes) })
 }
 
 func (c *Conn) configure(set func(*net.TCPConn) error) error {
 	switch {
-	case c.closed.Load():
+	case c.conn.IsClosed():
 		return c.result("set", net.ErrClosed)
-	case c.socket == nil:
+	case c.conn.Socket == nil:
 		return nil
 	}
-	err := set(c.socket)
-	if c.link == LinkRDMA && errors.Is(err, net.ErrClosed) { // the socket went with the link
-		return nil
+	return c.result("set", set(c.conn.Socket))
+}
+
+// SyscallConn gives access to the connection's descriptor.
+//
+// Control gets the TCP socket, for its options only. Read gets a descriptor on
+// which a read or a poll finds what [Conn.Read] would: nothing, bytes, the end or
+// a reset. So the check that a connection pool makes of an idle connection works
+// on every link. Write fails with [errors.ErrUnsupported] unless the connection is
+// known to be plain TCP for life.
+func (c *Conn) SyscallConn() (syscall.RawConn, error) {
+	raw, err := c.conn.SyscallConn()
+	if err != nil {
+		return nil, c.result("raw-control", err)
 	}
-	return c.result("set", err)
+	return rawConn{c, raw}, nil
+}
+
+type rawConn struct {
+	conn *Conn
+	raw  syscall.RawConn
+}
+
+func (r rawConn) Control(f func(fd uintptr)) error {
+	return r.conn.result("raw-control", r.raw.Control(f))
+}
+
+func (r rawConn) Read(f func(fd uintptr) bool) error { return r.conn.result("raw-read", r.raw.Read(f)) }
+
+func (r rawConn) Write(f func(fd uintptr) bool) error {
+	return r.conn.result("raw-write", r.raw.Write(f))
+}
+
+// File returns a copy of the TCP socket, which the caller must close. It fails
+// with [errors.ErrUnsupported] unless the connection is known to be plain TCP for
+// life, since the copy would miss the bytes on a fast link.
+func (c *Conn) File() (*os.File, error) {
+	if !c.stream.IsPlain() && !c.conn.IsClosed() || c.conn.Socket == nil {
+		return nil, c.result("file", connect.ErrNotPlain)
+	}
+	f, err := c.conn.Socket.File()
+	return f, c.result("file", err)
+}
+
+// MultipathTCP reports whether the connection's socket uses Multipath TCP.
+func (c *Conn) MultipathTCP() (bool, error) {
+	if c.conn.Socket == nil {
+		return false, nil
+	}
+	uses, err := c.conn.Socket.MultipathTCP()
+	return uses, c.result("multipathtcp", err)
 }

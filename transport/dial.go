@@ -2,28 +2,27 @@ package transport
 
 import (
 	"context"
-	"errors"
 	"net"
 	"net/netip"
 	"syscall"
 	"time"
+
+	"github.com/ringlane/ringlane/transport/internal/connect"
 )
 
 // A Dialer holds the options for connecting. The zero value works, and its
-// methods may be called concurrently. All fields but Options are as in
-// [net.Dialer].
+// methods may be called concurrently. All fields but Options have the meaning
+// that they have in [net.Dialer], and apply to the connection's TCP socket.
 type Dialer struct {
-	Timeout  time.Duration
-	Deadline time.Time
-	// LocalAddr with a port other than 0 rules out shm, which binds no port.
+	Timeout         time.Duration
+	Deadline        time.Time
 	LocalAddr       net.Addr
 	FallbackDelay   time.Duration
 	KeepAlive       time.Duration
 	KeepAliveConfig net.KeepAliveConfig
 	Resolver        *net.Resolver
-	// Control and ControlContext run on the TCP socket before any link is
-	// tried, so an error from them stops the dial on every link. A socket that
-	// they mark or bind to a device stays on tcp.
+	// Control and ControlContext run on the TCP socket before it connects. If they
+	// give it a mark or a hop limit, or bind it to a device, it stays on tcp.
 	Control        func(network, address string, c syscall.RawConn) error
 	ControlContext func(ctx context.Context, network, address string, c syscall.RawConn) error
 
@@ -32,10 +31,19 @@ type Dialer struct {
 	multipath *bool
 }
 
-// Dial connects to the address on the named network: "tcp", "tcp4", "tcp6",
-// "shm" or "rdma". The result is a [*Conn].
+// Dial connects to the address on the named network.
+//
+// On "tcp", "tcp4" and "tcp6" it makes a TCP connection, as [net.Dial] does, and
+// moves that to a faster link if the listener has one. On "shm" and "rdma" it
+// gives that link or an error. For all of these the result is a [*Conn]. Any
+// other network, such as "unix" or "udp", is passed on to package net.
 func Dial(network, address string) (net.Conn, error) {
 	return DialContext(context.Background(), network, address)
+}
+
+// DialTimeout is like [Dial], but gives up after the timeout, which includes the name lookup.
+func DialTimeout(network, address string, timeout time.Duration) (net.Conn, error) {
+	return (&Dialer{Timeout: timeout}).Dial(network, address)
 }
 
 // DialContext is like [Dial] but gives up when ctx ends. Once connected, ctx
@@ -44,13 +52,18 @@ func DialContext(ctx context.Context, network, address string) (net.Conn, error)
 	return new(Dialer).DialContext(ctx, network, address)
 }
 
-// Dial is as the function [Dial].
+// Dial connects to the address on the named network, with d's options. See the function [Dial].
 func (d *Dialer) Dial(network, address string) (net.Conn, error) {
 	return d.DialContext(context.Background(), network, address)
 }
 
-// DialContext is as the function [DialContext].
+// DialContext is like [Dialer.Dial], but gives up when ctx ends. Once connected, ctx has no effect.
 func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.Conn, error) {
+	if belongsToNet(network) && ctx != nil {
+		plain := d.netDialer()
+		plain.Timeout, plain.Deadline = d.Timeout, d.Deadline
+		return plain.DialContext(ctx, network, address)
+	}
 	c, err := d.dial(ctx, network, address)
 	if err != nil {
 		return nil, err
@@ -68,10 +81,11 @@ func (d *Dialer) DialTCP(ctx context.Context, network string, laddr, raddr netip
 	return bound.dial(ctx, network, raddr.String())
 }
 
-// MultipathTCP is as for [net.Dialer].
+// MultipathTCP reports whether dials use Multipath TCP.
 func (d *Dialer) MultipathTCP() bool { return d.netDialer().MultipathTCP() }
 
-// SetMultipathTCP is as for [net.Dialer], and concerns the tcp link only.
+// SetMultipathTCP says whether dials use Multipath TCP, where the system has it.
+// Such a connection stays on tcp. The setting is ignored where only fast links are allowed.
 func (d *Dialer) SetMultipathTCP(use bool) { d.multipath = &use }
 
 func (d *Dialer) netDialer() *net.Dialer {
@@ -103,31 +117,22 @@ func (d *Dialer) dial(ctx context.Context, network, address string) (*Conn, erro
 		ctx, cancel = context.WithDeadline(ctx, d.Deadline)
 		defer cancel()
 	}
-	e, err := s.dial(ctx, d.netDialer(), address)
+	c, err := connect.Dial(ctx, s, d.netDialer(), address)
 	if err != nil {
 		return nil, setupError("dial", network, err)
 	}
-	return e.open(network), nil
+	return newConn(c, network), nil
 }
 
 // setupError gives the error of a dial or a listen the form that package net does.
 func setupError(op, network string, err error) error {
-	if opErr, ok := err.(*net.OpError); ok { //nolint:errorlint // only the outermost form matters
-		opErr.Net = network
-		return opErr
-	}
-	return &net.OpError{Op: op, Net: network, Err: err}
-}
-
-// dialTCP makes the TCP connection.
-func (s *settings) dialTCP(ctx context.Context, d *net.Dialer, address string) (*net.TCPConn, error) {
-	c, err := d.DialContext(ctx, s.tcp, address)
-	if err != nil {
-		return nil, err
-	}
-	socket, ok := c.(*net.TCPConn)
+	opErr, ok := err.(*net.OpError) //nolint:errorlint // only the outermost form matters
 	if !ok {
-		return nil, errors.Join(net.UnknownNetworkError(s.tcp), c.Close())
+		opErr = &net.OpError{Op: op, Err: err}
 	}
-	return socket, nil
+	if failures, ok := opErr.Err.(*connect.Failures); ok { //nolint:errorlint // package connect does not wrap it
+		opErr.Err = joinLinkErrors(linkErrors(*failures))
+	}
+	opErr.Net = network
+	return opErr
 }

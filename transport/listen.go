@@ -6,8 +6,12 @@ import (
 	"errors"
 	"math"
 	"net"
+	"os"
 	"syscall"
 	"time"
+
+	"github.com/ringlane/ringlane/internal/units"
+	"github.com/ringlane/ringlane/transport/internal/connect"
 )
 
 const (
@@ -17,21 +21,22 @@ const (
 	portTries           = 8
 )
 
-// A ListenConfig holds the options for listening. The zero value works. All
-// fields but Backlog, BacklogBytes and Options are as in [net.ListenConfig].
+// A ListenConfig holds the options for listening. The zero value works. Control,
+// KeepAlive and KeepAliveConfig have the meaning that they have in [net.ListenConfig].
 type ListenConfig struct {
 	Control         func(network, address string, c syscall.RawConn) error
 	KeepAlive       time.Duration
 	KeepAliveConfig net.KeepAliveConfig
 
-	// Backlog bounds the connections on fast links that wait for Accept or are
-	// still being set up. Past it, dialers fall back to TCP and the kernel's
-	// own backlog. The default is 4096, and the limit 1,048,576.
+	// Backlog bounds the connections that this process holds before Accept has
+	// them (RINGLANE_BACKLOG). Those are the connections of a listener that takes
+	// no plain TCP, and of dialers of the first release; all others wait in the
+	// kernel's own backlog. The default is 4096, and the limit 1,048,576.
 	Backlog int
 
 	// BacklogBytes bounds the same connections by the size of their rings, which
-	// is the most memory that they can hold. The default is 2 GiB, which is
-	// 1,024 shm connections of the default size.
+	// is the most memory that they can hold (RINGLANE_BACKLOG_BYTES). The default
+	// is 2 GiB, which is 1,024 shm connections of the default size.
 	BacklogBytes int
 
 	Options
@@ -39,12 +44,13 @@ type ListenConfig struct {
 	multipath *bool
 }
 
-// Listen listens on the named network: "tcp", "tcp4", "tcp6", "shm" or "rdma".
-// The result is a [*Listener].
+// Listen listens on the named network.
 //
-// On a "tcp" network, failing to set up a faster link is no error; see
-// [Listener.Fallback]. A "shm" or "rdma" listener with a host and port holds
-// that TCP port too, as proof of who it is, and resets plain TCP clients.
+// On "tcp", "tcp4" and "tcp6" it makes a TCP listener, as [net.Listen] does, that
+// offers the faster links to Ringlane's dialers. Having none of them is no error;
+// see [Listener.Fallback]. A "shm" or "rdma" listener with a host and port holds
+// that TCP port too, but resets clients that cannot use its link. For all of
+// these the result is a [*Listener]. The Unix networks are passed on to package net.
 func Listen(network, address string) (net.Listener, error) {
 	return new(ListenConfig).Listen(context.Background(), network, address)
 }
@@ -60,20 +66,37 @@ func Wrap(l *net.TCPListener) net.Listener {
 	return wrapped
 }
 
-// Listen is as the function [Listen]. ctx bounds only the name lookup.
+// FileListener returns a listener on a copy of the listening socket f, such as
+// one that was inherited from systemd or from a parent process. The caller must
+// close both. For a TCP socket the result is a [*Listener]; for any other it is
+// that of [net.FileListener].
+func FileListener(f *os.File) (net.Listener, error) {
+	plain, err := net.FileListener(f)
+	socket, isTCP := plain.(*net.TCPListener)
+	if !isTCP {
+		return plain, err
+	}
+	l, err := new(ListenConfig).Wrap(socket)
+	if err != nil {
+		_ = socket.Close()
+		return nil, err
+	}
+	return l, nil
+}
+
+// Listen listens on the named network, with lc's options. See the function
+// [Listen]. ctx bounds only the name lookup.
 func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (net.Listener, error) {
+	if belongsToNet(network) {
+		return lc.netConfig().Listen(ctx, network, address)
+	}
 	l, err := lc.listen(ctx, network, address)
-	// The kernel picks a port that is free for TCP, but it may be taken on RDMA.
-	for tries := 1; tries < portTries && asksForAnyPort(address); tries++ {
-		if err == nil && errors.Is(l.Fallback(), syscall.EADDRINUSE) {
-			_ = l.Close()
-		} else if !errors.Is(err, syscall.EADDRINUSE) {
-			break
-		}
+	// The kernel picks a port that is free for TCP, but an rdma listener needs it on RDMA too.
+	for tries := 1; tries < portTries && errors.Is(err, syscall.EADDRINUSE) && asksForAnyPort(address); tries++ {
 		l, err = lc.listen(ctx, network, address)
 	}
 	if err != nil {
-		return nil, setupError("listen", network, err)
+		return nil, err
 	}
 	return l, nil
 }
@@ -84,45 +107,52 @@ func asksForAnyPort(address string) bool {
 }
 
 func (lc *ListenConfig) listen(ctx context.Context, network, address string) (*Listener, error) {
-	l, err := lc.newListener(network)
+	s, backlog, err := lc.settleListener(network)
 	if err != nil {
-		return nil, err
+		return nil, setupError("listen", network, err)
 	}
-	if handled, err := l.listenPath(address); handled {
-		return l, err
+	if inner, isPath, err := connect.ListenPath(s, backlog, address); isPath {
+		path := &net.UnixAddr{Net: "unix", Name: address}
+		if err != nil {
+			return nil, setupError("listen", network, &net.OpError{Op: "listen", Addr: path, Err: err})
+		}
+		return newListener(inner, nil, path), nil
 	}
-	plain, err := lc.netConfig().Listen(ctx, l.settings.tcp, address)
+	plain, err := lc.netConfig().Listen(ctx, s.TCP, address)
 	if err != nil {
-		return nil, err
+		return nil, setupError("listen", network, err)
 	}
 	socket, _ := plain.(*net.TCPListener)
-	if err := l.start(socket); err != nil {
+	inner, err := connect.Listen(s, backlog, socket)
+	if err != nil {
 		_ = socket.Close()
-		return nil, &net.OpError{Op: "listen", Addr: socket.Addr(), Err: err}
+		return nil, setupError("listen", network, &net.OpError{Op: "listen", Addr: socket.Addr(), Err: err})
 	}
-	return l, nil
+	return newListener(inner, socket, socket.Addr()), nil
 }
 
-// Wrap is as the function [Wrap], with Backlog, BacklogBytes and Options applied. If it
-// fails, l remains the caller's.
+// Wrap adds the faster links to a listener made elsewhere, with lc's Backlog,
+// BacklogBytes and Options, and takes it over. If it fails, l remains the caller's.
 func (lc *ListenConfig) Wrap(l *net.TCPListener) (*Listener, error) {
-	wrapped, err := lc.newListener("tcp")
+	s, backlog, err := lc.settleListener("tcp")
 	if l == nil {
 		err = errors.Join(err, invalid("nil listener", "pass the result of net.ListenTCP"))
 	}
+	var inner *connect.Listener
 	if err == nil {
-		err = wrapped.start(l)
+		inner, err = connect.Listen(s, backlog, l)
 	}
 	if err != nil {
 		return nil, setupError("listen", "tcp", err)
 	}
-	return wrapped, nil
+	return newListener(inner, l, l.Addr()), nil
 }
 
-// MultipathTCP is as for [net.ListenConfig].
+// MultipathTCP reports whether the listening socket takes Multipath TCP.
 func (lc *ListenConfig) MultipathTCP() bool { return lc.netConfig().MultipathTCP() }
 
-// SetMultipathTCP is as for [net.ListenConfig], and concerns the tcp link only.
+// SetMultipathTCP says whether the listening socket takes Multipath TCP, where
+// the system has it. A connection that uses it stays on tcp.
 func (lc *ListenConfig) SetMultipathTCP(use bool) { lc.multipath = &use }
 
 func (lc *ListenConfig) netConfig() *net.ListenConfig {
@@ -133,17 +163,18 @@ func (lc *ListenConfig) netConfig() *net.ListenConfig {
 	return plain
 }
 
-func (lc *ListenConfig) newListener(network string) (*Listener, error) {
+func (lc *ListenConfig) settleListener(network string) (*connect.Settings, connect.Backlog, error) {
+	b := connect.Backlog{Conns: lc.Backlog, Bytes: lc.BacklogBytes}
 	s, err := lc.settle(network)
-	if err != nil {
-		return nil, err
-	}
-	backlog := lc.Backlog
+	err = cmp.Or(err,
+		fromEnv(&b.Conns, b.Conns == 0, "RINGLANE_BACKLOG", units.ParseCount),
+		fromEnv(&b.Bytes, b.Bytes == 0, "RINGLANE_BACKLOG_BYTES", units.ParseSize))
 	switch {
-	case backlog < 0 || backlog > maxBacklog:
-		return nil, invalid("Backlog %d", "use 0 for the default, or up to 1048576", backlog)
-	case lc.BacklogBytes < 0:
-		return nil, invalid("BacklogBytes %d", "use 0 for the default, or a positive size", lc.BacklogBytes)
+	case err != nil:
+	case b.Conns < 0 || b.Conns > maxBacklog:
+		err = invalid("Backlog %d", "use 0 for the default, or up to 1048576", b.Conns)
+	case b.Bytes < 0:
+		err = invalid("BacklogBytes %d", "use 0 for the default, or a positive size", b.Bytes)
 	}
-	return &Listener{settings: s, queue: newAcceptQueue(cmp.Or(backlog, defaultBacklog), cmp.Or(lc.BacklogBytes, defaultBacklogBytes))}, nil
+	return s, connect.Backlog{Conns: cmp.Or(b.Conns, defaultBacklog), Bytes: cmp.Or(b.Bytes, defaultBacklogBytes)}, err
 }

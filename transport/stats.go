@@ -1,130 +1,119 @@
 package transport
 
 import (
-	"context"
 	"log/slog"
-	"maps"
-	"slices"
-	"sync"
-	"sync/atomic"
+	"os"
+	"time"
+
+	"github.com/ringlane/ringlane/internal/environ"
+	"github.com/ringlane/ringlane/transport/internal/connect"
+	"github.com/ringlane/ringlane/transport/internal/reason"
+	"github.com/ringlane/ringlane/transport/internal/stream"
 )
 
 // Stats counts what one connection has done, or all on one link.
 type Stats struct {
 	BytesRead    uint64 `json:"bytes_read"`
 	BytesWritten uint64 `json:"bytes_written"`
-	// Stalls counts the times that a write found no room. It is 0 on tcp.
+	// Stalls counts the times that a write found a fast link's ring full.
 	Stalls uint64 `json:"stalls"`
-	// Sleeps counts the times that a call slept in place of spinning. It is 0 on tcp.
+	// Sleeps counts the times that a call on a fast link slept in place of spinning.
 	Sleeps uint64 `json:"sleeps"`
 	// LockedBytes is the memory now pinned for an RDMA device.
 	LockedBytes uint64 `json:"locked_bytes"`
+	// Moves counts a connection's changes of link. For a link, it counts the moves onto it.
+	Moves uint64 `json:"moves"`
+	// LastMove is the reason for a connection's latest move, if it has made one.
+	// [Conn.Moves] has the details.
+	LastMove Reason `json:"last_move,omitzero"`
 }
 
-func (s *Stats) add(other Stats) {
-	s.BytesRead += other.BytesRead
-	s.BytesWritten += other.BytesWritten
-	s.Stalls += other.Stalls
-	s.Sleeps += other.Sleeps
-	s.LockedBytes += other.LockedBytes
+func statsOf(c stream.Counts) Stats {
+	return Stats{BytesRead: c.Read, BytesWritten: c.Written, Stalls: c.Stalls, Sleeps: c.Sleeps, LockedBytes: c.Locked}
 }
 
-// Stats returns the connection's counters. It works after Close too.
-func (c *Conn) Stats() Stats { return c.stats() }
+// Stats returns the connection's counters, for all of its links together. It
+// never waits, and works after Close too.
+func (c *Conn) Stats() Stats { return connStats(c.conn) }
 
-func (e *endpoint) stats() (s Stats) {
-	s.BytesRead, s.BytesWritten = e.carrier.Bytes()
-	s.Stalls, s.Sleeps = e.carrier.Waits()
-	if pinned, ok := e.carrier.(interface{ LockedBytes() int }); ok {
-		s.LockedBytes = uint64(pinned.LockedBytes())
-	}
+func connStats(c *connect.Conn) Stats {
+	s := statsOf(c.Counts())
+	var last reason.Kind
+	s.Moves, last = c.MoveCount()
+	s.LastMove = Reason(last)
 	return s
 }
 
-// LinkStats counts all of a process's connections on one link, past and present.
+// A Move is one change of a connection's link.
+type Move struct {
+	Time     time.Time
+	From, To Link
+	Reason   Reason
+	// Err says what ended the old link. It is nil for a move onto a fast link.
+	Err error
+}
+
+// Moves returns the connection's last 16 changes of link, oldest first. A
+// connection on a "tcp" network starts on tcp, so its first is to a fast link.
+func (c *Conn) Moves() (moves []Move) {
+	for _, m := range c.conn.Moves() {
+		moves = append(moves, Move{Time: m.Time, From: Link(m.From), To: Link(m.To), Reason: Reason(m.Reason), Err: m.Err})
+	}
+	return moves
+}
+
+// LinkStats counts what all of a process's connections, past and present, have
+// done while they were on one link.
 type LinkStats struct {
 	Stats
-	// Open is the number of connections now open, and Opened the number ever.
+	// Open is the number of connections now on the link, and Opened the number that
+	// have ever been. The moment on tcp before a first fast link does not count.
 	Open   uint64 `json:"open"`
 	Opened uint64 `json:"opened"`
 	// Fallbacks counts, by reason, the dials that passed this link over.
 	Fallbacks map[Reason]uint64 `json:"fallbacks"`
+	// Arrivals and Departures count, by reason, the moves onto this link and off it.
+	Arrivals   map[Reason]uint64 `json:"arrivals"`
+	Departures map[Reason]uint64 `json:"departures"`
 }
 
 // ProcessStats returns the process's counters for each link. It takes time in
 // proportion to the number of open connections.
 func ProcessStats() map[Link]LinkStats {
-	totals.mu.Lock()
-	links, open := totals.links, slices.Collect(maps.Keys(totals.open))
-	for link := range links {
-		links[link].Fallbacks = map[Reason]uint64{}
-		maps.Copy(links[link].Fallbacks, totals.links[link].Fallbacks)
-	}
-	totals.mu.Unlock()
-
-	for _, e := range open {
-		links[e.link].Open++
-		links[e.link].add(e.stats())
-	}
 	byLink := make(map[Link]LinkStats, linkCount)
-	for link, s := range links {
-		byLink[Link(link)] = s
+	for kind, t := range connect.ProcessTotals() {
+		s := LinkStats{
+			Stats: statsOf(t.Counts), Open: t.Open, Opened: t.Opened,
+			Fallbacks: byReason(t.Fallbacks), Arrivals: byReason(t.Arrivals), Departures: byReason(t.Departures),
+		}
+		for _, n := range t.Arrivals {
+			s.Moves += n
+		}
+		byLink[Link(kind)] = s
 	}
 	return byLink
 }
 
-// ledger holds the open connections and the sums for the closed ones.
-type ledger struct {
-	mu    sync.Mutex
-	open  map[*endpoint]struct{}
-	links [linkCount]LinkStats
+func byReason(counts map[reason.Kind]uint64) map[Reason]uint64 {
+	public := make(map[Reason]uint64, len(counts))
+	for kind, n := range counts {
+		public[Reason(kind)] = n
+	}
+	return public
 }
 
-var totals = ledger{open: map[*endpoint]struct{}{}}
-
-func (l *ledger) add(e *endpoint) {
-	l.mu.Lock()
-	l.open[e] = struct{}{}
-	l.links[e.link].Opened++
-	for _, f := range e.fallback {
-		if l.links[f.Link].Fallbacks == nil {
-			l.links[f.Link].Fallbacks = map[Reason]uint64{}
-		}
-		l.links[f.Link].Fallbacks[f.Reason]++
+// SetLogger sets where this package reports its choices and changes of link;
+// nil, the default, reports nothing.
+//
+// New connections, their first move and expected fallbacks (a remote or plain TCP
+// peer, no device, a link turned off) are at level Debug. Later moves are at level
+// Info. A link that fails, a fallback that an operator can fix, and a misspelt
+// RINGLANE_ variable are at level Warn.
+func SetLogger(l *slog.Logger) {
+	if connect.SetLogger(l); l == nil {
+		return
 	}
-	l.mu.Unlock()
-
-	if log := logger.Load(); log != nil {
-		logFallbacks(log, e.remote.String(), e.fallback)
-		log.Debug("ringlane: connection open", "link", e.link.String(), "local", e.local.String(), "remote", e.remote.String())
-	}
-}
-
-func (l *ledger) remove(e *endpoint) {
-	final := e.stats()
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if _, ok := l.open[e]; ok {
-		delete(l.open, e)
-		l.links[e.link].add(final)
-	}
-}
-
-var logger atomic.Pointer[slog.Logger]
-
-// SetLogger sets where this package reports its choice of links; nil, the
-// default, reports nothing. New connections and expected fallbacks (a remote
-// or plain TCP peer, no device, a link turned off) are at level Debug. Other
-// fallbacks, which an operator can cure, are at level Warn.
-func SetLogger(l *slog.Logger) { logger.Store(l) }
-
-func logFallbacks(log *slog.Logger, address string, fallbacks []*LinkError) {
-	for _, f := range fallbacks {
-		level := slog.LevelWarn
-		if slices.Contains([]Reason{ReasonDisabled, ReasonRoute, ReasonNoDevice, ReasonPeer}, f.Reason) {
-			level = slog.LevelDebug
-		}
-		log.Log(context.Background(), level, "ringlane: link not used",
-			"link", f.Link.String(), "reason", string(f.Reason), "address", address, "error", f.Err)
+	for _, stray := range environ.Strays(os.Environ()) {
+		l.Warn("ringlane: unknown variable", "name", stray.Name, "error", stray.String())
 	}
 }

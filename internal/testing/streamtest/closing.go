@@ -186,9 +186,8 @@ func testCloseUnderTLS(t *testing.T, l Link) {
 
 // Close races with every other call, on both ends. Exactly one Close wins, and whatever was read is right.
 func testCloseRace(t *testing.T, l Link) {
-	ln := l.Listen(t)
 	for round := range Scale(12, 4, 500) {
-		a, b := l.pairOn(t, ln)
+		a, b := l.Pair(t)
 		var users, closers []Call
 		for _, c := range []Conn{a, b} {
 			var r io.Reader = c

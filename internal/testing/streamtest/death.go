@@ -27,11 +27,11 @@ func testLastBytes(t *testing.T, l Link) {
 	reader.Finish(t)
 }
 
-// wantDeath checks the error of a Read whose peer died with nothing unread. Its kernel closes
-// a socket in good order; nobody does that for a queue pair.
+// wantDeath checks the error of a Read whose peer died with nothing unread. Its kernel closes the
+// socket in good order, unless some of the peer's bytes or ours may have been lost with a queue pair.
 func wantDeath(t *testing.T, l Link, err error) {
 	t.Helper()
-	if l.Name == RDMA {
+	if l.Name == RDMA && err != io.EOF {
 		WantOpError(t, err, "read", syscall.ECONNRESET)
 	} else {
 		WantEOF(t, err)
@@ -88,7 +88,7 @@ func testKilledMidSend(t *testing.T, l Link) {
 	passing := Go(func() error { return pass(beside, beside, Scale(1<<20, 1<<17, 8<<20), 5000) })
 	doomed.Process.Kill()
 	for _, reader := range readers {
-		if err := reader.Wait(t); l.Name == RDMA || err != io.EOF {
+		if err := reader.Wait(t); err != io.EOF {
 			WantOpError(t, err, "read", syscall.ECONNRESET)
 		}
 		fresh := healthy.Open(t, Echo)

@@ -23,11 +23,10 @@ import (
 // package net itself, this shows that the programs do not depend on timing.
 func testDifferential(t *testing.T, l Link) {
 	control := Loopback(Net)
-	controlListener, ln := control.Listen(t), l.Listen(t)
 	seen := map[string]bool{}
 	for seed := range uint64(Scale(60, 10, 3000)) {
 		program := newProgram(seed)
-		want, got := execute(t, control, controlListener, program), execute(t, l, ln, program)
+		want, got := execute(t, control, program), execute(t, l, program)
 		for i := range program {
 			if seen[want[i].class] = true; got[i] == want[i] {
 				continue
@@ -82,9 +81,9 @@ type actor struct {
 	wasReset     bool
 }
 
-func execute(t *testing.T, l Link, ln net.Listener, program []step) (outcomes []outcome) {
+func execute(t *testing.T, l Link, program []step) (outcomes []outcome) {
 	t.Helper()
-	a, b := l.pairOn(t, ln)
+	a, b := l.Pair(t)
 	actors := [2]*actor{{Conn: a, source: newPattern(1)}, {Conn: b, source: newPattern(2)}}
 	for _, s := range program {
 		actor := actors[s.end]

@@ -28,7 +28,7 @@ const (
 // network, limited to that link and TCP.
 type Link struct {
 	Name    string
-	Options transport.Options // Links and HandshakeTimeout are filled in if zero
+	Options transport.Options // Links is filled in if it is nil
 	Backlog int
 
 	Host, Host6 string // where this process listens

@@ -29,7 +29,7 @@ func WantNoAccept(t testing.TB, ln Listener) {
 func testOneAcceptPerDial(t *testing.T, l Link) {
 	ln := l.Listen(t)
 	var dials []Call
-	count := Scale(16, 4, 100)
+	count := Scale(16, 4, 16) // after more short connections, new ones would stay on TCP
 	for id := range count {
 		dials = append(dials, Go(func() error {
 			c, err := l.Connect(ln.Addr().String())

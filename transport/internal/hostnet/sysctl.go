@@ -7,9 +7,6 @@ import (
 	"strconv"
 	"strings"
 	"sync"
-
-	"github.com/ringlane/ringlane/mmap"
-	"github.com/ringlane/ringlane/transport/internal/reason"
 )
 
 // Sysctl returns the numbers of a setting such as "vm/max_map_count", or the
@@ -30,13 +27,9 @@ func Sysctl(name string, defaults ...int) []int {
 	return values
 }
 
-var maxMappings = sync.OnceValue(func() int { return Sysctl("vm/max_map_count", 65530)[0] })
-
-// CheckMappings returns an error once connections hold three quarters of the
-// mappings that a process may have. The Go runtime dies if it cannot get one.
-func CheckMappings() error {
-	if used := mmap.Areas(); used >= maxMappings()/4*3 {
-		return reason.New(reason.Limit, "connections hold %d of this process's %d mappings (raise vm.max_map_count)", used, maxMappings())
-	}
-	return nil
-}
+// NamesEveryUser reports whether this process's user namespace has an id for
+// every user, as the first one does.
+var NamesEveryUser = sync.OnceValue(func() bool {
+	b, err := os.ReadFile("/proc/self/uid_map")
+	return err != nil || strings.HasSuffix(strings.TrimSpace(string(b)), " 4294967295")
+})

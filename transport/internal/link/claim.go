@@ -78,6 +78,13 @@ type Request interface {
 // WaitMode is how a blocked call passes the time. The values are those of wait.Mode.
 type WaitMode uint8
 
+// The wait modes.
+const (
+	WaitAdaptive WaitMode = iota
+	WaitBusy
+	WaitSleep
+)
+
 // Options are the settings of one end of a lane.
 type Options struct {
 	Wait  WaitMode

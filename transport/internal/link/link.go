@@ -21,6 +21,9 @@ const (
 	Kinds // how many there are
 )
 
+// Names holds the name of each link.
+var Names = [Kinds]string{TCP: "tcp", SHM: "shm", RDMA: "rdma"}
+
 // Direction is one half of a stream.
 type Direction int
 
@@ -156,7 +159,7 @@ type Shared interface {
 	// Trim gives back the pages of the send ring that hold no unread byte. The
 	// caller must be the ring's only writer, with no reservation open.
 	Trim()
-	// Lent tells the peer that the program has seen the receive ring up to a
+	// Lent tells the peer that the program has peeked at the receive ring up to a
 	// position. If this process exits, those bytes do not count as unread.
 	Lent(position uint64)
 	// ResetOnDeath says whether the peer must see a reset if this process exits.

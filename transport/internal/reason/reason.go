@@ -1,4 +1,4 @@
-// Package reason classifies the ways in which setting up a link can fail.
+// Package reason classifies why a connection is not on a link, or has moved.
 package reason
 
 import (
@@ -27,6 +27,12 @@ const (
 	Timeout      Kind = "timeout"
 	SelfTest     Kind = "self-test"
 	Failed       Kind = "failed"
+	Short        Kind = "short"
+	Evicted      Kind = "evicted"
+	Stopped      Kind = "stopped"
+	Greeted      Kind = "greeted"
+	Busy         Kind = "busy"
+	Retried      Kind = "retried"
 )
 
 type classified struct {

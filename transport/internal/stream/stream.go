@@ -1,153 +1,240 @@
-//go:build linux
-
-// Package stream turns two rings and a [Link] into a connection that behaves
-// as TCP does: blocking, deadlines, half-close, resets and zero-copy loans.
-// It returns bare errors; package transport adds the operation and addresses.
+// Package stream is the one implementation of a connection. It owns a socket,
+// the deadlines and the loans, and moves each direction onto lanes and off them
+// again by the rules of docs/protocol.md. It returns bare errors; package
+// transport adds the operation and the addresses.
+//
+// A write passes these stages:
+//
+//  1. write.go takes the direction's lock and copies to the lane or the socket.
+//  2. outbound.go puts the cut in a new lane, and resends after a lost one.
+//  3. The lane's driver, or TCP, carries the bytes.
+//  4. inbound.go finds where the next bytes are, and skips any that came twice.
+//  5. read.go hands them to the program.
+//
+// lane.go attaches and ends lanes, upkeep.go watches over them, and close.go
+// ends the stream.
 package stream
 
 import (
-	"fmt"
 	"net"
 	"os"
 	"sync"
 	"sync/atomic"
-	"syscall"
 	"time"
 
-	"github.com/ringlane/ringlane/internal/wait"
-	"github.com/ringlane/ringlane/ring"
+	"github.com/ringlane/ringlane/transport/internal/link"
 )
 
-// DefaultLinger bounds Close unless SetLinger says otherwise.
-const DefaultLinger = 10 * time.Second
-
-// The reasons for a direction to stop.
+// The reasons for a call to leave its fast path.
 const (
 	stopClosed  uint32 = 1 << iota // Close
-	stopExpired                    // its deadline
+	stopExpired                    // the direction's deadline
 	stopShut                       // CloseRead or CloseWrite
-	stopCorrupt                    // the peer stored an impossible cursor
+	stopChanged                    // a lane has changed, and the side must catch up
+	stopDormant                    // upkeep has stopped, and the next call restarts it
 )
 
-var errCorrupt = fmt.Errorf("the peer corrupted the shared ring (it is faulty or hostile): %w", syscall.ECONNRESET)
-
-// Config is what a link provides to make a stream.
+// Config describes a stream. The functions may be nil, and must not block.
 type Config struct {
-	Link          Link
-	Receive       *ring.Reader
-	Send          *ring.Writer
-	MaxLoan       int          // at most half of either ring
-	Chunk         int          // most bytes per publication, so that copying overlaps the peer's work
-	Policy        *wait.Policy // closed with the stream
-	SharedCursors bool         // the peer's core stores the receive ring's cursor
-	TrimSend      func()       // gives back the memory of the empty send ring; may be nil
-	// ResetOnDeath, which may be nil, says whether the peer must see a reset if
-	// this process ends without Close.
-	ResetOnDeath func(bool)
+	// MaxLoan is the most that Reserve and Peek lend.
+	MaxLoan int
+	// Busy is called when the traffic on the socket is worth a lane.
+	Busy func()
+	// Bulk is called when the traffic on a lane is worth larger rings.
+	Bulk func()
+	// Lost is called when the stream has left a lane and carries on on its socket.
+	Lost func(kind link.Kind, cause error)
 }
 
 // A Stream is one end of a connection. Its methods may be called concurrently.
 type Stream struct {
-	Config
-	lastLook struct{ read, written uint64 } // guarded by in.mu
-	in, out  side
+	config Config
+	socket Socket
+	in     inbound
+	out    outbound
 
-	// Guarded by out.mu.
-	trimmedAt   uint64 // send position at the last trim
-	awaitsTrim  bool
-	writeFailed bool // a write has met the peer's end
+	kind     atomic.Uint32         // the link.Kind in use, or the last one after the end
+	hadLane  atomic.Bool           // so that a reset must not pass for an end
+	wasReset atomic.Bool           // the peer has reset the connection
+	failure  atomic.Pointer[error] // why this end has reset it
+	load     workload
 
-	linger    atomic.Int64
-	delivered atomic.Int64 // see CountAsRead
-
-	memory struct {
-		sync.Mutex
-		users         int    // sides not yet retired, plus one until Close is done
-		read, written uint64 // the totals, once the rings are gone
-	}
+	mu         sync.Mutex // taken last, and held briefly
+	lane       *Lane      // the newest
+	unfreed    int        // lanes that still have their memory
+	linger     int        // as the program set it
+	exposed    bool       // an exit would lose bytes that were written
+	strayUntil time.Time  // until when a peer's resend may still arrive
 }
 
-// A side is the state of one direction.
+// A side is the state that the two directions have in common.
+//
+// Whoever holds mu does all of the side's work. Others ask for that work by
+// setting stopChanged, and do it themselves only if mu is free. So nothing in
+// the background ever waits for a blocked call.
 type side struct {
 	stop atomic.Uint32
 
-	mu      sync.Mutex // held for the whole of a call
-	lent    bool       // the caller holds a slice of the ring
-	retired bool       // closed, and never to touch the ring again
-	need    int        // bytes or room that the caller waits for
-	waiter  wait.Waiter
+	mu sync.Mutex // held for the whole of a call
+	// lane is the one whose ring the program's calls use directly, or nil. It
+	// changes under both mu and Stream.mu, as does from.
+	lane *Lane
+	from uint64 // the ring's position when lane was set
+	need int    // bytes or room that the caller waits for
+	lent []byte // what Peek or Reserve returned
+	// lender is the lane whose memory lent points into, or nil for the heap.
+	lender     *Lane
+	lenderGone bool // the side has let go of lender, all but the lent pages
 
-	direction      Direction
-	condition      wait.Condition
-	deadline       deadline
+	direction link.Direction
+	arrivals  []*Lane // attached, and not yet seen by this side; guarded by Stream.mu
+	sleepsOn  atomic.Pointer[Lane]
+	deadline  deadline
+
+	bytes          atomic.Uint64 // the program's, apart from those through lane
 	stalls, sleeps atomic.Uint64
-	_              [64]byte // the two sides run on different cores
 }
 
-// New returns a stream over rings whose cursors start at zero.
-func New(c Config) *Stream {
-	s := &Stream{Config: c}
-	s.memory.users = 3
-	s.linger.Store(int64(DefaultLinger))
-	s.init(&s.in, In, (*readable)(s))
-	s.init(&s.out, Out, (*writable)(s))
+// New returns a stream on a socket, which it takes over.
+func New(socket Socket, c Config) *Stream {
+	s := &Stream{config: c, socket: socket, linger: -1}
+	s.out.wake = make(chan struct{}, 1)
+	for direction, d := range [...]*side{link.In: &s.in.side, link.Out: &s.out.side} {
+		d.direction = link.Direction(direction)
+		d.deadline.changed = func(expired bool) {
+			if expired {
+				s.halt(d, stopExpired)
+			} else {
+				d.stop.And(^stopExpired)
+			}
+		}
+	}
 	return s
 }
 
-func (s *Stream) init(d *side, direction Direction, c wait.Condition) {
-	d.direction, d.condition, d.waiter = direction, c, s.Policy.Waiter(c)
-	d.deadline.changed = func(expired bool) {
-		if expired {
-			s.halt(d, stopExpired)
-		} else {
-			d.stop.And(^stopExpired)
-		}
-	}
-}
+var longAgo = time.Unix(1, 0)
 
-// halt gives a direction a reason to stop, and wakes its caller.
+// halt gives a direction a reason to stop, and wakes its caller wherever that waits.
 func (s *Stream) halt(d *side, reason uint32) (before uint32) {
 	before = d.stop.Or(reason)
-	s.Link.Interrupt(d.direction)
+	if l := d.sleepsOn.Load(); l != nil {
+		l.Interrupt(d.direction)
+	}
+	// These fail only once the socket is closed, which wakes its callers too.
+	if d.direction == link.In {
+		_ = s.socket.SetReadDeadline(longAgo)
+	} else {
+		_ = s.socket.SetWriteDeadline(longAgo)
+		signal(s.out.wake)
+	}
 	return before
 }
 
-// block waits until the side's condition may have come true.
-func (s *Stream) block(d *side, need int) {
-	d.need = need
-	if !d.waiter.Wait() {
-		d.sleeps.Add(1)
-		s.Link.Sleep(d.direction, d.condition)
+func signal(c chan struct{}) {
+	select {
+	case c <- struct{}{}:
+	default:
+	}
+}
+
+// notify has a side catch up with its lanes, now or as soon as its caller can.
+func (s *Stream) notify(d *side) {
+	s.halt(d, stopChanged)
+	s.catchUp(d)
+}
+
+// catchUp does a side's pending work unless a caller holds the side. That
+// caller checks for work after it unlocks, so none is missed.
+func (s *Stream) catchUp(d *side) {
+	for d.stop.Load()&stopChanged != 0 && d.mu.TryLock() {
+		s.update(d)
+		d.mu.Unlock()
+	}
+}
+
+// update is called with the side's lock held.
+func (s *Stream) update(d *side) {
+	for d.stop.And(^stopChanged)&stopChanged != 0 {
+		if d.direction == link.In {
+			s.updateInbound()
+		} else {
+			s.updateOutbound()
+		}
 	}
 }
 
 // leave ends a call.
 func (s *Stream) leave(d *side) {
 	d.mu.Unlock()
-	if d.stop.Load()&stopClosed != 0 {
-		s.retire(d)
+	if d.stop.Load()&stopChanged != 0 {
+		s.catchUp(d)
 	}
 }
 
-// stopError returns the error for the reasons that both directions share.
-func stopError(stop uint32) error {
-	switch {
+// check does the side's pending work, and returns an error if the call must end.
+func (s *Stream) check(d *side) error {
+	stop := d.stop.Load()
+	if stop == 0 {
+		return nil
+	}
+	if stop&stopDormant != 0 {
+		s.resumeUpkeep()
+	}
+	if stop&stopChanged != 0 {
+		s.update(d)
+	}
+	switch stop = d.stop.Load(); {
 	case stop&stopClosed != 0:
 		return net.ErrClosed
 	case stop&stopExpired != 0:
 		return os.ErrDeadlineExceeded
-	case stop&stopCorrupt != 0:
-		return errCorrupt
 	}
 	return nil
 }
 
-// corrupt fails both directions.
-func (s *Stream) corrupt() error {
-	s.halt(&s.in, stopCorrupt)
-	s.halt(&s.out, stopCorrupt)
-	s.Link.Shut(Reset)
-	return errCorrupt
+func (d *side) closed() bool { return d.stop.Load()&stopClosed != 0 }
+
+// interrupted reports whether a waiting caller has a reason to stop.
+func (d *side) interrupted() bool { return d.stop.Load()&^stopDormant != 0 }
+
+// mount makes the side's calls use a lane's ring, which stands at a position.
+func (s *Stream) mount(d *side, l *Lane, position uint64) {
+	d.sleepsOn.Store(l)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	d.lane, d.from = l, position
+}
+
+// unmount undoes mount, and returns how many bytes have passed since.
+func (s *Stream) unmount(d *side, position uint64) uint64 {
+	d.sleepsOn.Store(nil)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	d.lane = nil
+	d.bytes.Add(position - d.from)
+	return position - d.from
+}
+
+// takeArrival returns the oldest lane that the side has not seen, or nil.
+func (s *Stream) takeArrival(d *side) *Lane {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if len(d.arrivals) == 0 {
+		return nil
+	}
+	l := d.arrivals[0]
+	d.arrivals[0], d.arrivals = nil, d.arrivals[1:]
+	return l
+}
+
+// endLoan ends the side's loan, if it has one. After Close only Commit and
+// Discard call it: any other call may come from a goroutine that knows nothing
+// of the loan.
+func (d *side) endLoan() {
+	if d.lenderGone {
+		d.lender.endLoan(d.direction)
+	}
+	d.lent, d.lender, d.lenderGone = nil, nil, false
 }
 
 // SetReadDeadline is as for [net.Conn].
@@ -156,26 +243,58 @@ func (s *Stream) SetReadDeadline(t time.Time) error { return s.in.deadline.set(t
 // SetWriteDeadline is as for [net.Conn].
 func (s *Stream) SetWriteDeadline(t time.Time) error { return s.out.deadline.set(t) }
 
-// MaxLoanSize returns the most that Reserve and Peek lend.
-func (s *Stream) MaxLoanSize() int { return s.MaxLoan }
+// MaxLoan returns the most that Reserve and Peek lend.
+func (s *Stream) MaxLoan() int { return s.config.MaxLoan }
 
-// Bytes returns how many bytes have been read and written.
-func (s *Stream) Bytes() (read, written uint64) {
-	s.memory.Lock()
-	defer s.memory.Unlock()
-	if s.memory.users > 0 {
-		s.snapshot()
+// Link returns the link in use or, once either end has closed, the last one.
+func (s *Stream) Link() link.Kind { return link.Kind(s.kind.Load()) }
+
+// Route describes the lane of [Stream.Link].
+func (s *Stream) Route() link.Route {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.Link() == link.TCP {
+		return link.Route{}
 	}
-	return s.memory.read, s.memory.written
+	return s.lane.Route
 }
 
-// snapshot takes the totals from the cursors, which spares each call a counter.
-func (s *Stream) snapshot() {
-	s.memory.read, _ = s.Receive.Cursors()
-	_, s.memory.written = s.Send.Cursors()
+// Counts says what a stream has done.
+type Counts struct {
+	Read, Written  uint64 // the program's bytes
+	Stalls, Sleeps uint64
+	Locked         uint64
 }
 
-// Waits returns how often a write found no room, and how often a call slept.
-func (s *Stream) Waits() (stalls, sleeps uint64) {
-	return s.out.stalls.Load(), s.in.sleeps.Load() + s.out.sleeps.Load()
+// Counts returns the stream's counters. It never waits for a call.
+func (s *Stream) Counts() Counts {
+	s.mu.Lock()
+	c := Counts{
+		Read: s.in.bytes.Load(), Written: s.out.bytes.Load(),
+		Stalls: s.out.stalls.Load(), Sleeps: s.in.sleeps.Load() + s.out.sleeps.Load(),
+	}
+	// Taking these from the cursors spares each call on a lane a counter.
+	if l := s.in.lane; l != nil {
+		head, _ := l.Receive.Cursors()
+		c.Read += head - s.in.from
+	}
+	if l := s.out.lane; l != nil {
+		_, tail := l.Send.Cursors()
+		c.Written += tail - s.out.from
+	}
+	l := s.lane
+	s.mu.Unlock()
+	if l != nil {
+		c.Locked = uint64(l.Locked())
+	}
+	return c
+}
+
+func isClosed(c <-chan struct{}) bool {
+	select {
+	case <-c:
+		return true
+	default:
+		return false
+	}
 }

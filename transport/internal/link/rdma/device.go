@@ -4,77 +4,142 @@ package rdma
 
 import (
 	"context"
-	"errors"
 	"os"
+	"runtime"
 	"strconv"
 	"strings"
 	"sync"
 	"time"
 
-	"github.com/ringlane/ringlane/cm"
-	"github.com/ringlane/ringlane/internal/shared"
-	"github.com/ringlane/ringlane/transport/internal/reason"
 	"github.com/ringlane/ringlane/verbs"
 )
 
-// eventChannel serves every id of the process.
-var eventChannel = shared.Resource[*cm.Channel]{Open: cm.Open}
+const (
+	// deviceGrace is how long a device stays open after its last lane. It stays
+	// open anyway while the process listens.
+	deviceGrace = 250 * time.Millisecond
+	// maxChannels bounds the descriptors and goroutines that take a device's interrupts.
+	maxChannels = 8
+)
 
-// deviceGrace spares a run of short connections from reopening the device.
-const deviceGrace = 250 * time.Millisecond
-
-// A device is what the links on one device share: a completion channel, and
-// the goroutine that hears from it.
+// A device is what the lanes on one device share.
 type device struct {
 	context *verbs.Context
-	channel *verbs.CompChannel
 	near    []int // cores
+	mtus    cache[uint8, verbs.MTU]
 
 	// Guarded by devices.
-	links map[*link]struct{}
-	idle  *time.Timer
+	lanes    map[*driver]*channel // nil until the lane has a completion queue
+	channels []*channel
+	idle     *time.Timer
+	failed   bool
+}
+
+// A channel is a completion channel with its own interrupt vector and goroutine.
+type channel struct {
+	*verbs.CompChannel
+	vector int
+	lanes  int
 }
 
 var devices struct {
 	sync.Mutex
-	open map[*verbs.Context]*device
+	open  map[*verbs.Context]*device
+	ports int // how many are listening
 }
 
-func joinDevice(c *verbs.Context, l *link) (*device, error) {
+func joinDevice(c *verbs.Context, lane *driver) *device {
 	devices.Lock()
 	defer devices.Unlock()
 	d := devices.open[c]
 	if d == nil {
-		channel, err := c.CreateCompChannel()
-		if err != nil {
-			return nil, err
-		}
-		d = &device{context: c, channel: channel, near: nearCores(c.Device().Name), links: map[*link]struct{}{}}
+		d = &device{context: c, near: nearCores(c.Device().Name), lanes: map[*driver]*channel{}}
 		if devices.open == nil {
 			devices.open = map[*verbs.Context]*device{}
 		}
 		devices.open[c] = d
-		go d.dispatch()
 	}
-	d.links[l] = struct{}{}
-	return d, nil
+	d.lanes[lane] = nil
+	return d
 }
 
-// leave follows the destruction of the link's completion queue.
-func (d *device) leave(l *link) {
+// portMTU returns a port's active MTU. Asking a card takes several firmware commands.
+func (d *device) portMTU(port uint8) (verbs.MTU, error) {
+	return d.mtus.get(port, func() (verbs.MTU, error) {
+		attr, err := d.context.QueryPort(port)
+		return attr.ActiveMTU, err
+	})
+}
+
+// channelFor gives a lane the channel that has the fewest, or a new one.
+func (d *device) channelFor(lane *driver) (_ *verbs.CompChannel, vector int, _ error) {
 	devices.Lock()
 	defer devices.Unlock()
-	if delete(d.links, l); len(d.links) == 0 && d.idle == nil {
-		d.idle = time.AfterFunc(deviceGrace, d.closeIfIdle)
+	var best *channel
+	for _, c := range d.channels {
+		if best == nil || c.lanes < best.lanes {
+			best = c
+		}
+	}
+	if best == nil || best.lanes > 0 && len(d.channels) < min(runtime.GOMAXPROCS(0), maxChannels) {
+		made, err := d.context.CreateCompChannel()
+		if err != nil {
+			return nil, 0, err
+		}
+		// Processes start from different vectors, so that they do not all share the first.
+		best = &channel{CompChannel: made, vector: os.Getpid() + len(d.channels)}
+		d.channels = append(d.channels, best)
+		go d.dispatch(made)
+	}
+	best.lanes++
+	d.lanes[lane] = best
+	return best.CompChannel, best.vector, nil
+}
+
+// leave follows the destruction of the lane's completion queue.
+func (d *device) leave(lane *driver) {
+	devices.Lock()
+	defer devices.Unlock()
+	if c := d.lanes[lane]; c != nil {
+		c.lanes--
+	}
+	delete(d.lanes, lane)
+	d.closeSoon()
+}
+
+// countPorts changes the number of listening ports, which keep devices open.
+func countPorts(delta int) {
+	devices.Lock()
+	defer devices.Unlock()
+	devices.ports += delta
+	for _, d := range devices.open {
+		d.closeSoon()
 	}
 }
 
-func (d *device) closeIfIdle() {
+// unused reports whether the device can be closed. Only its channels keep it
+// open and learn of its removal, so without one it is not worth keeping.
+func (d *device) unused() bool {
+	return len(d.lanes) == 0 && (devices.ports == 0 || d.failed || len(d.channels) == 0)
+}
+
+func (d *device) closeSoon() {
+	if d.unused() && d.idle == nil {
+		d.idle = time.AfterFunc(deviceGrace, d.closeIfUnused)
+	}
+}
+
+func (d *device) closeIfUnused() {
 	devices.Lock()
-	defer devices.Unlock()
-	if d.idle = nil; len(d.links) == 0 {
+	var channels []*channel
+	d.idle = nil
+	if d.unused() {
 		d.forget()
-		_ = d.channel.Close() // it has no queues left
+		channels, d.channels = d.channels, nil
+	}
+	devices.Unlock()
+	for _, c := range channels {
+		_ = c.Close() // it has no queues left
 	}
 }
 
@@ -84,30 +149,31 @@ func (d *device) forget() {
 	}
 }
 
-// dispatch wakes sleepers and makes progress for links that nobody is polling.
-func (d *device) dispatch() {
+// dispatch wakes sleepers and makes progress for lanes that nobody is polling.
+func (d *device) dispatch(c *verbs.CompChannel) {
 	for {
-		cq, err := d.channel.Wait(context.Background())
+		cq, err := c.Wait(context.Background())
 		if err != nil {
 			d.failAll(err)
 			return
 		}
-		if l, ok := cq.UserData().(*link); ok {
-			l.notified()
+		if lane, ok := cq.UserData().(*driver); ok {
+			lane.notified()
 		}
 	}
 }
 
 func (d *device) failAll(err error) {
 	devices.Lock()
-	d.forget()
-	links := make([]*link, 0, len(d.links))
-	for l := range d.links {
-		links = append(links, l)
+	defer devices.Unlock()
+	if d.failed || len(d.channels) == 0 {
+		return
 	}
-	devices.Unlock()
-	for _, l := range links {
-		l.fail(err)
+	d.failed = true
+	d.forget()
+	d.closeSoon()
+	for lane := range d.lanes {
+		go lane.fail(err)
 	}
 }
 
@@ -134,23 +200,4 @@ func parseCores(list string) (cores []int) {
 		}
 	}
 	return cores
-}
-
-// classify gives an error from the layers below its kind.
-func classify(err error) error {
-	for _, c := range [...]struct {
-		cause error
-		kind  reason.Kind
-	}{
-		{verbs.ErrLockedMemory, reason.LockedMemory},
-		{verbs.ErrPermission, reason.Permission},
-		{verbs.ErrNoDevice, reason.NoDevice},
-		{verbs.ErrDeviceRemoved, reason.NoDevice},
-		{verbs.ErrNoProvider, reason.Unsupported},
-	} {
-		if errors.Is(err, c.cause) {
-			return reason.New(c.kind, "%w", err)
-		}
-	}
-	return err
 }

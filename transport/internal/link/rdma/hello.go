@@ -4,137 +4,126 @@ package rdma
 
 import (
 	"encoding/binary"
+	"errors"
 	"math/bits"
 
-	"golang.org/x/sys/unix"
-
-	"github.com/ringlane/ringlane/transport/internal/link/rdma/flow"
+	"github.com/ringlane/ringlane/transport/internal/link"
 	"github.com/ringlane/ringlane/transport/internal/reason"
 	"github.com/ringlane/ringlane/verbs"
 )
 
-// The private data of the request, of its acceptance and of its rejection each
-// open with a magic and the version. No feature bit is defined yet; unknown
-// bits and spare bytes are ignored.
+// A request and its answer have the same layout, which fills a request's private data:
+//
+//	0 magic   4 version   6 flags   7 log2 of the ring's size   8 receives granted
+//	9 MTU code   12 the ring's key (answer)   16 its address   24 claim (request)   40 proof
+//
+// A rejection is
+//
+//	0 magic   4 version   6 verdict   7 the listener's MTU code
 const (
-	requestMagic = "RLrq"
-	acceptMagic  = "RLra"
-	rejectMagic  = "RLrr"
-	version      = 1
-	helloSize    = 48
-	rejectSize   = 8
+	requestMagic = "RLlq"
+	answerMagic  = "RLla"
+	rejectMagic  = "RLlr"
+	version      = 2
 
-	// nonceSize is the size of each side's secret. The listener's proof is the
-	// dialer's secret and then its own, on the TCP connection; the dialer's
-	// answer is the listener's secret, as the first bytes of the RDMA stream.
-	nonceSize = 16
-	// ProofSize is the size of the listener's proof.
-	ProofSize = 2 * nonceSize
+	claimAt    = 24
+	proofAt    = 40
+	helloSize  = proofAt + link.ProofSize
+	rejectSize = 8
+
+	flagNoImmediates = 1
 )
 
 var wire = binary.LittleEndian
 
-// A hello describes one side's receive ring.
-//
-//	0 magic   4 version   6 TCP source port   8 features
-//	12 log2 of the ring's size   13 receives granted   14 MTU code
-//	16 ring's address   24 its key   32 nonce
-//
-// The port, the MTU and the nonce count only in a request.
-type hello struct {
-	port     uint16
-	ring     int
-	receives int
-	mtu      verbs.MTU
-	address  uint64
-	key      uint32
-	nonce    [nonceSize]byte
-}
-
-func (h hello) encode(magic string) []byte {
-	b := make([]byte, helloSize)
+// encodeHello returns a message up to its proof.
+func encodeHello(magic string, h Hello) []byte {
+	b := make([]byte, proofAt, helloSize)
 	copy(b, magic)
 	wire.PutUint16(b[4:], version)
-	wire.PutUint16(b[6:], h.port)
-	b[12], b[13], b[14] = byte(bits.TrailingZeros(uint(h.ring))), byte(h.receives), byte(h.mtu)
-	wire.PutUint64(b[16:], h.address)
-	wire.PutUint32(b[24:], h.key)
-	copy(b[32:], h.nonce[:])
+	if h.NoImmediates {
+		b[6] = flagNoImmediates
+	}
+	b[7], b[8], b[9] = byte(bits.TrailingZeros(uint(h.Ring))), byte(h.Receives), byte(h.MTU)
+	wire.PutUint32(b[12:], h.Key)
+	wire.PutUint64(b[16:], h.Address)
 	return b
 }
 
-func parseHello(b []byte, magic string) (hello, verdict) {
+// parseHello checks all but the proof. Without an error, b has at least helloSize bytes.
+func parseHello(b []byte, magic string) (Hello, error) {
 	if len(b) < 6 || string(b[:4]) != magic {
-		return hello{}, refusedMalformed
-	}
-	if wire.Uint16(b[4:]) != version {
-		return hello{}, refusedVersion
-	}
-	if len(b) < helloSize {
-		return hello{}, refusedMalformed
-	}
-	h := hello{
-		port: wire.Uint16(b[6:]), ring: 1 << min(b[12], 30), receives: int(b[13]), mtu: verbs.MTU(b[14]),
-		address: wire.Uint64(b[16:]), key: wire.Uint32(b[24:]), nonce: [nonceSize]byte(b[32:]),
-	}
-	if h.ring < minRing || h.ring > flow.MaxWindow || h.receives < flow.MinReceives || h.mtu < verbs.MTU256 || h.mtu > verbs.MTU4096 {
-		return hello{}, refusedMalformed
-	}
-	return h, accepted
-}
-
-// A verdict is the listener's answer to a request.
-//
-//	0 magic   4 version   6 verdict   7 the listener's MTU code
-type verdict uint8
-
-const (
-	accepted verdict = iota
-	refusedMalformed
-	refusedVersion
-	refusedBacklog
-	refusedLockedMemory
-	refusedResources
-	refusedDevice
-	refusedMTU // ask again with the MTU given
-)
-
-func (v verdict) encode(mtu verbs.MTU) []byte {
-	return append(wire.AppendUint16([]byte(rejectMagic), version), byte(v), byte(mtu))
-}
-
-func refused(kind reason.Kind, why string) error {
-	return reason.New(kind, "%w: %s", unix.ECONNREFUSED, why)
-}
-
-var errStranger = refused(reason.Peer, "the RDMA port belongs to a program that is not a Ringlane listener (give the two different ports)")
-
-// parseRejection returns the error for a rejection's private data, and the MTU
-// to try again with, if that is the cure.
-func parseRejection(b []byte) (verbs.MTU, error) {
-	if len(b) < rejectSize || string(b[:4]) != rejectMagic {
-		return 0, errStranger
+		return Hello{}, ErrNotRinglane
 	}
 	if theirs := wire.Uint16(b[4:]); theirs != version {
-		return 0, versionError(theirs)
+		return Hello{}, VersionError(theirs, version)
 	}
-	switch verdict(b[6]) {
-	case refusedBacklog:
-		return 0, refused(reason.Limit, "the listener's backlog is full (call Accept sooner, or raise ListenConfig.Backlog and BacklogBytes)")
-	case refusedLockedMemory:
-		return 0, refused(reason.LockedMemory, "the listener has too little locked memory (raise its ulimit -l, or grant it CAP_IPC_LOCK)")
-	case refusedResources:
-		return 0, refused(reason.Limit, "the listener is out of queue pairs, descriptors or mappings (run doctor on its host)")
-	case refusedDevice:
-		return 0, refused(reason.Peer, "the listener cannot use its RDMA device (run doctor on its host)")
-	case refusedMTU:
-		return min(verbs.MTU(b[7]), verbs.MTU4096), refused(reason.Peer, "the two ports cannot agree on an MTU (give the interfaces the same one)")
-	default:
-		return 0, refused(reason.Peer, "the listener did not understand our request (use the same release of Ringlane on both sides)")
+	if len(b) < helloSize {
+		return Hello{}, ErrNotRinglane
 	}
+	h := Hello{
+		NoImmediates: b[6]&flagNoImmediates != 0, Ring: 1 << min(b[7], 30), Receives: int(b[8]), MTU: verbs.MTU(b[9]),
+		Key: wire.Uint32(b[12:]), Address: wire.Uint64(b[16:]),
+	}
+	if !h.Valid() {
+		return Hello{}, ErrNotRinglane
+	}
+	return h, nil
 }
 
-func versionError(theirs uint16) error {
-	return reason.New(reason.Version, "%w: the listener speaks protocol version %d and this program %d (upgrade the older one)",
-		unix.EPROTONOSUPPORT, theirs, version)
+// The verdicts that are not in the table of refusals.
+const (
+	verdictOther = 0
+	verdictMTU   = 1
+)
+
+// refusals has, by verdict, the listener's kind of error and what the dialer makes of it.
+var refusals = [...]struct {
+	theirs, ours reason.Kind
+	why          string
+}{
+	verdictOther: {reason.Failed, reason.Peer, "the listener could not make the lane (see its log, or run doctor on its host)"},
+	2:            {reason.Peer, reason.Peer, "the listener has no open connection that wants this lane, or did not understand the request"},
+	3:            {reason.Version, reason.Version, "the listener speaks another version of the protocol (upgrade the older program)"},
+	4:            {reason.Untrusted, reason.Untrusted, "the listener did not accept our proof (check that this RDMA address belongs to the host that TCP reaches)"},
+	5:            {reason.LockedMemory, reason.LockedMemory, "the listener has too little locked memory (raise its ulimit -l, or grant it CAP_IPC_LOCK)"},
+	6:            {reason.Limit, reason.Limit, "the listener is out of queue pairs, descriptors or memory, or has too many requests (run doctor on its host)"},
+	7:            {reason.Route, reason.Route, "the listener does not allow RDMA on this address (give both ends the same Options.Fabric)"},
+	8:            {reason.Disabled, reason.Peer, "the listener's options rule out RDMA for this connection (see its Options.Links)"},
+	9:            {reason.NoDevice, reason.Peer, "the listener has lost its RDMA device (run doctor on its host)"},
+	10:           {reason.Permission, reason.Peer, "the listener may not open its RDMA device (run doctor on its host)"},
+	11:           {reason.Unsupported, reason.Peer, "the listener has no provider for its RDMA device (run doctor on its host)"},
+	12:           {reason.SelfTest, reason.Peer, "the listener's RDMA device has not passed its self-test (run doctor on its host)"},
+	13:           {reason.Timeout, reason.Limit, "the listener was too busy to make the lane in time"},
+}
+
+func encodeRejection(err error) []byte {
+	b := wire.AppendUint16([]byte(rejectMagic), version)
+	if smaller, ok := errors.AsType[*MTUError](err); ok {
+		return append(b, verdictMTU, byte(smaller.MTU))
+	}
+	kind := reason.KindOf(classify(err))
+	for verdict, r := range refusals {
+		if r.theirs == kind {
+			return append(b, byte(verdict), 0)
+		}
+	}
+	return append(b, verdictOther, 0)
+}
+
+func parseRejection(b []byte) error {
+	if len(b) < rejectSize || string(b[:4]) != rejectMagic {
+		return ErrNotRinglane
+	}
+	if theirs := wire.Uint16(b[4:]); theirs != version {
+		return VersionError(theirs, version)
+	}
+	verdict := int(b[6])
+	if verdict == verdictMTU {
+		return &MTUError{verbs.MTU(b[7])}
+	}
+	if verdict >= len(refusals) {
+		verdict = verdictOther
+	}
+	return Refused(refusals[verdict].ours, refusals[verdict].why)
 }

@@ -3,10 +3,26 @@
 package rdma
 
 import (
+	"cmp"
 	"fmt"
 
 	"github.com/ringlane/ringlane/transport/internal/link/rdma/flow"
 	"github.com/ringlane/ringlane/verbs"
+)
+
+// The sizes of the queues. Together they fit a completion queue of 128 entries.
+const (
+	sendSlots = 64
+	receives  = 60 // granted to the peer
+	// allReceives adds those for the end markers, and one for the dialer's key.
+	allReceives = receives + flow.EndReceives + 1
+	allSlots    = sendSlots + allReceives
+	// maxInline fills a 256-byte send queue entry on mlx5.
+	maxInline = 204
+	// maxBatch is the most that one flush posts: two runs of data, an end marker, a fence and a credit.
+	maxBatch = 5
+	// receiveID marks the ID of a receive, since a failed completion has no opcode.
+	receiveID = 1 << 63
 )
 
 // queues is the device as the data path uses it, and as a simulation replaces it.
@@ -18,132 +34,185 @@ type queues struct {
 	qp interface {
 		PostSend([]verbs.SendWR) (int, error)
 		PostRecv([]verbs.RecvWR) (int, error)
+		Modify(verbs.QPAttr, verbs.QPAttrMask) error
 	}
-	sendRing verbs.SGE
-	inline   int
-}
+	sendBytes     []byte
+	sendRing      verbs.SGE
+	fenceTarget   verbs.SGE // empty, in the receive ring
+	remoteAddress uint64    // of the peer's receive ring
+	remoteKey     uint32
+	inline        int
+	notes         *notes // nil if both devices have immediate data
 
-func (q *queues) sendEntry(offset, n int) verbs.SGE {
-	return verbs.SGE{Addr: q.sendRing.Addr + uint64(offset), Length: uint32(n), LKey: q.sendRing.LKey}
+	batches     uint64 // of completions taken so far
+	receivesEnd bool   // a receive has failed or broken the protocol, so later ones do not count
+
+	// Room for one batch, so that posting and polling allocate nothing.
+	completions [16]verbs.WC
+	writes      [maxBatch]verbs.SendWR
+	entries     [maxBatch]verbs.SGE
 }
 
 // emptyReceives take the immediates; the bytes go straight to the ring.
-var emptyReceives [receives + flow.EndReceives]verbs.RecvWR
+var emptyReceives = func() (all [allReceives]verbs.RecvWR) {
+	for i := range all {
+		all[i].ID = receiveID
+	}
+	return all
+}()
 
-// scratch is room for one batch, so that posting and polling allocate nothing.
-// A flush has at most two runs of data, an end marker and a credit.
-type scratch struct {
-	completions [16]verbs.WC
-	writes      [4]verbs.SendWR
-	entries     [4]verbs.SGE
-}
-
-// reap takes the completions that were there when it began. It stops at the
-// queue's capacity, so that a flooding peer cannot hold the caller.
-func (l *link) reap() {
-	for taken := 0; l.running && taken < allSlots; {
-		n, err := l.cq.Poll(l.completions[:])
-		if n > 0 && err == nil {
-			err = l.complete(l.completions[:n])
-		}
-		if err != nil {
-			l.abandon(err)
-		}
-		if n < len(l.completions) {
-			return
-		}
-		taken += n
+// reap takes completions, and stops the lane if one reports a failure.
+func (d *driver) reap() {
+	if err := d.takeCompletions(); err != nil {
+		d.stop(err)
 	}
 }
 
-func (l *link) complete(completions []verbs.WC) error {
+// takeCompletions takes those that were there when it began, and returns the first
+// failure. It stops at the queue's capacity, so a flooding peer cannot hold the caller.
+func (d *driver) takeCompletions() (failure error) {
+	for taken := 0; taken < allSlots; taken += len(d.completions) {
+		n, err := d.cq.Poll(d.completions[:])
+		if n > 0 {
+			err = cmp.Or(d.complete(d.completions[:n]), err)
+		}
+		if failure == nil {
+			failure = err
+		}
+		if n < len(d.completions) {
+			break
+		}
+	}
+	return failure
+}
+
+// complete goes on after a failed send, because the device has acknowledged the
+// peer's writes that follow it in the queue.
+func (d *driver) complete(completions []verbs.WC) (failure error) {
+	d.batches++
 	used := 0
 	for i := range completions {
+		var err error
 		switch c := &completions[i]; {
 		case c.Status != verbs.Success:
-			return c.Status
-		case c.Op == verbs.WCRecvImm:
-			if err := l.receive(c.Imm, int(c.Len)); err != nil {
-				return err
-			}
+			err = c.Err()
+			d.receivesEnd = d.receivesEnd || c.ID&receiveID != 0
+		case c.Op != verbs.WCRecvImm && c.Op != verbs.WCRecv:
+			d.flow.Completed(c.ID)
+		case !d.receivesEnd:
+			err = d.receive(c)
+			d.receivesEnd = err != nil
 			used++
-		case c.Op == verbs.WCRecv:
-			return fmt.Errorf("%w: it used a plain send", flow.ErrViolation)
-		default:
-			l.flow.Completed(c.ID)
+		}
+		if failure == nil {
+			failure = err
 		}
 	}
-	if l.closing && l.flow.Settled() {
-		signal(l.settled)
+	d.checkDelivered()
+	switch {
+	case used == 0 || failure != nil || !d.running:
+	case d.notes != nil:
+		failure = d.postNoteReceives(used)
+	default:
+		_, failure = d.qp.PostRecv(emptyReceives[:used])
 	}
-	l.finishRequests()
-	if used == 0 {
-		return nil
-	}
-	_, err := l.qp.PostRecv(emptyReceives[:used])
-	return err
+	return failure
 }
 
-func (l *link) receive(imm uint32, length int) error {
-	arrived, freed, err := l.flow.Receive(imm, length)
+var errWrongOperation = fmt.Errorf("%w: it used another operation than was agreed", flow.ErrViolation)
+
+// receive handles one immediate.
+func (d *driver) receive(c *verbs.WC) error {
+	imm, length, ok := c.Imm, int(c.Len), c.Op == verbs.WCRecvImm
+	if d.notes != nil {
+		imm, length, ok = d.notes.read(c)
+	}
+	if !ok {
+		return errWrongOperation
+	}
+	if !d.ready.Load() {
+		d.ready.Store(true)
+		d.report()
+		if d.awaitsKey {
+			d.remoteKey = imm
+			return nil
+		}
+	}
+	arrived, freed, err := d.flow.Receive(imm, length)
 	if err == nil && arrived > 0 {
-		err = l.inbound.Advance(arrived)
+		err = d.inbound.Advance(arrived)
 	}
 	if err == nil && freed > 0 {
-		err = l.outbound.Discard(freed)
+		err = d.outbound.Discard(freed)
+	}
+	if err != nil {
+		return err
 	}
 	// The end is published after the bytes before it.
-	if end := l.flow.Peer(); end != 0 && err == nil {
-		l.peer.Or(uint32(end))
+	end := uint32(d.flow.Peer())
+	ended := end != 0 && d.peer.Or(end)&end != end
+	if ended || d.watched || d.awaitsBytes && arrived > 0 {
+		d.watched = false
+		d.awaitsBytes = d.awaitsBytes && arrived == 0
+		d.report()
 	}
-	return err
+	return nil
 }
 
-// flush posts all that can go, with one doorbell. It reports whether more is waiting.
-func (l *link) flush() (pending bool) {
-	if !l.running {
-		return false
+// flush posts all that can go, with one doorbell. It reports whether the lane
+// has to hear of the next completion.
+func (d *driver) flush() (pending bool) {
+	if !d.running || !d.ready.Load() {
+		return false // until the peer is ready, Start keeps the queue armed
 	}
-	_, written := l.outbound.Cursors()
-	consumed, _ := l.inbound.Cursors()
+	_, written := d.outbound.Cursors()
+	consumed, _ := d.inbound.Cursors()
 	n := 0
-	for ; n < len(l.writes); n++ {
-		w, ok := l.flow.Next(written, consumed)
+	for ; n < maxBatch; n++ {
+		w, ok := d.flow.Next(written, consumed)
 		if !ok {
 			break
 		}
-		l.encode(n, w)
+		d.encode(n, w)
 	}
 	if n > 0 {
-		l.post(l.writes[:n])
+		d.post(d.writes[:n])
 	}
-	if len(l.requests) > 0 {
-		l.startRequests()
-	}
-	return l.running && l.flow.Pending(written, consumed)
+	return d.running && d.flow.Pending(written, consumed)
 }
 
-func (l *link) post(requests []verbs.SendWR) {
-	if _, err := l.qp.PostSend(requests); err != nil {
-		l.abandon(err)
+func (d *driver) post(requests []verbs.SendWR) {
+	if d.notes != nil {
+		requests = d.notes.replaceImmediates(requests, d.inline)
+	}
+	if _, err := d.qp.PostSend(requests); err != nil {
+		d.stop(err)
+	} else if d.watchdog.idle {
+		d.startWatchdog()
 	}
 }
 
-func (l *link) encode(slot int, w flow.Write) {
-	offset := int(w.Position) & (len(l.sendBytes) - 1)
-	wr := &l.writes[slot]
+// encode turns a write into the work request at one place of the batch.
+func (d *driver) encode(slot int, w flow.Write) {
+	offset := int(w.Position) & (len(d.sendBytes) - 1)
+	wr := &d.writes[slot]
 	wr.ID, wr.Op, wr.Flags, wr.Imm = w.ID, verbs.OpWrite, 0, w.Imm
-	wr.RemoteAddr, wr.RKey = l.remote.address+uint64(offset), l.remote.key
+	wr.RemoteAddr, wr.RKey = d.remoteAddress+uint64(offset), d.remoteKey
 	if w.HasImm {
 		wr.Op = verbs.OpWriteImm
 	}
 	if w.Signaled {
 		wr.Flags = verbs.Signaled
 	}
-	if w.Len <= l.inline {
-		wr.Inline, wr.SGL = l.sendBytes[offset:offset+w.Len], nil
-		return
+	switch {
+	case w.Fence && d.flow.LocalCompletions:
+		// A read of no bytes needs no access rights (RFC 5040), and only the peer can answer it.
+		d.entries[slot] = d.fenceTarget
+		wr.Op, wr.Inline, wr.SGL = verbs.OpRead, nil, d.entries[slot:slot+1]
+	case w.Len <= d.inline:
+		wr.Inline, wr.SGL = d.sendBytes[offset:offset+w.Len], nil
+	default:
+		d.entries[slot] = verbs.SGE{Addr: d.sendRing.Addr + uint64(offset), Length: uint32(w.Len), LKey: d.sendRing.LKey}
+		wr.Inline, wr.SGL = nil, d.entries[slot:slot+1]
 	}
-	l.entries[slot] = l.sendEntry(offset, w.Len)
-	wr.Inline, wr.SGL = nil, l.entries[slot:slot+1]
 }

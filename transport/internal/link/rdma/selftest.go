@@ -8,118 +8,152 @@ import (
 	"sync"
 	"time"
 
+	"github.com/ringlane/ringlane/internal/kernel"
 	"github.com/ringlane/ringlane/transport/internal/reason"
 	"github.com/ringlane/ringlane/verbs"
 	"github.com/ringlane/ringlane/verbs/conformance"
 )
 
-// selfTestTimeout bounds the test of a device that completes nothing.
-const selfTestTimeout = 10 * time.Second
+const (
+	// selfTestTimeout bounds the test of a device that completes nothing.
+	selfTestTimeout = 10 * time.Second
+	// A failure stands for a while only, since its cause may be a port that was
+	// down. The time doubles with each failure in a row.
+	firstRetest = 2 * time.Second
+	lastRetest  = time.Minute
+	// shortageRetest is the time after a shortage, which says nothing about the device.
+	shortageRetest = 100 * time.Millisecond
+)
 
-var errNoDevice = reason.New(reason.NoDevice,
-	"%w on this host (for Soft-RoCE on an ordinary card run: modprobe rdma_rxe rdma_ucm; rdma link add rxe0 type rxe netdev eth0)", verbs.ErrNoDevice)
-
-// hostDevices returns the host's devices, or an error if there are none.
-func hostDevices() ([]verbs.Device, error) {
-	list, err := verbs.Devices()
-	if err == nil && len(list) == 0 {
-		err = errNoDevice
-	}
-	return list, err
-}
-
-// CheckHost returns an error if the host has no device at all.
-func CheckHost() error {
-	_, err := hostDevices()
-	return classify(err)
-}
-
-// A selfTest is one run of the loopback test. A device that comes back after
-// removal has a new index, and so is tested again.
+// A selfTest is one run of the loopback test.
 type selfTest struct {
-	done chan struct{}
-	err  error
+	// pause is how long the last failure in a row stood, or 0.
+	pause time.Duration
+	done  chan struct{}
+
+	// These are set before done is closed.
+	caps    conformance.Capabilities
+	err     error
+	expires time.Time
 }
 
-type deviceKey struct {
-	guid  verbs.GUID
-	index int
-}
-
+// selfTests holds each device's latest test. A device that comes back after
+// removal has a new index, and so is tested again.
 var selfTests struct {
 	sync.Mutex
-	byDevice map[deviceKey]*selfTest
+	kernel   kernel.Kernel
+	byDevice map[verbs.Device]*selfTest
 }
 
-// checkDevice returns why streams cannot run on a device, if so. Where a dial
-// could have used TCP, the device must also pass its self-test, once per process.
-func checkDevice(ctx context.Context, d verbs.Device, o Options) error {
-	if d.IWARP {
-		return reason.New(reason.Unsupported, "%w: %s is an iWARP device, which lacks the immediate data that streams need (use RoCE or InfiniBand)",
-			errors.ErrUnsupported, d.Name)
-	}
-	if !o.Optional {
-		return nil
-	}
-	key := deviceKey{d.GUID, d.Index}
+// testOf returns a device's test, which it starts if there is none or its failure has expired.
+func testOf(d verbs.Device) *selfTest {
 	selfTests.Lock()
-	t := selfTests.byDevice[key]
-	if t == nil {
-		t = &selfTest{done: make(chan struct{})}
-		if selfTests.byDevice == nil {
-			selfTests.byDevice = map[deviceKey]*selfTest{}
-		}
-		selfTests.byDevice[key] = t
-		go t.run(d, key)
+	defer selfTests.Unlock()
+	if k := kernel.Current(); k != selfTests.kernel {
+		selfTests.kernel, selfTests.byDevice = k, map[verbs.Device]*selfTest{}
 	}
-	selfTests.Unlock()
+	last := selfTests.byDevice[d]
+	if last != nil && (!last.finished() || last.err == nil || time.Now().Before(last.expires)) {
+		return last
+	}
+	t := &selfTest{done: make(chan struct{})}
+	if last != nil && reason.KindOf(last.err) == reason.SelfTest {
+		t.pause = min(max(2*last.pause, firstRetest), lastRetest/2)
+	}
+	selfTests.byDevice[d] = t
+	go t.run(d)
+	return t
+}
+
+func (t *selfTest) finished() bool {
 	select {
 	case <-t.done:
-		return t.err
-	case <-ctx.Done():
-		return reason.New(reason.SelfTest, "%s has not finished its self-test: %w (later dials will use its result)", d.Name, ctx.Err())
+		return true
+	default:
+		return false
 	}
 }
 
-func (t *selfTest) run(d verbs.Device, key deviceKey) {
+func (t *selfTest) run(d verbs.Device) {
 	defer close(t.done)
 	ctx, cancel := context.WithTimeout(context.Background(), selfTestTimeout)
 	defer cancel()
 	c, err := d.OpenShared()
 	if err == nil {
-		err = errors.Join(conformance.SelfTest(ctx, c), c.Release())
+		t.caps, err = conformance.Probe(ctx, c)
+		err = errors.Join(err, c.Release())
 	}
-	if t.err = classify(err); err == nil {
+	if err == nil {
 		return
 	}
-	kind := reason.KindOf(t.err)
-	if kind == reason.Failed || kind == reason.Timeout {
-		t.err = reason.New(reason.SelfTest, "%s failed its loopback self-test: %w (run doctor; the \"rdma\" network skips this test)", d.Name, err)
-	}
-	// A shortage says nothing about the device. A real failure stands for a
-	// while only, since its cause may be a port that was down.
-	forget := func() {
-		selfTests.Lock()
-		defer selfTests.Unlock()
-		delete(selfTests.byDevice, key)
-	}
-	if reason.KindOf(t.err) == reason.SelfTest {
-		time.AfterFunc(silenceMemory, forget)
-	} else {
-		forget()
+	t.err, t.expires = classify(err), time.Now().Add(shortageRetest)
+	if kind := reason.KindOf(t.err); kind == reason.Failed || kind == reason.Timeout {
+		t.err = reason.New(reason.SelfTest, "%s failed its loopback self-test: %w (run doctor; the \"rdma\" network does not need this test)", d.Name, err)
+		t.expires = time.Now().Add(max(2*t.pause, firstRetest))
 	}
 }
 
-// checkAnyDevice returns an error unless some device of the host is usable.
-func checkAnyDevice(o Options) error {
+func (t *selfTest) wait(ctx context.Context, d verbs.Device) error {
+	select {
+	case <-t.done:
+	case <-ctx.Done():
+	}
+	if !t.finished() {
+		return reason.New(reason.SelfTest, "%s has not finished its self-test: %w (later connections will use its result)", d.Name, ctx.Err())
+	}
+	return t.err
+}
+
+// capabilities returns what the self-test saw working on a device. If the test
+// fails and is not required, it returns what every such device can do.
+func capabilities(ctx context.Context, d verbs.Device, required bool) (conformance.Capabilities, error) {
+	t := testOf(d)
+	least := conformance.Capabilities{WriteImm: !d.IWARP}
+	if !required && t.pause > 0 && !t.finished() {
+		return least, nil // it failed before, and may take seconds to fail again
+	}
+	switch err := t.wait(ctx, d); {
+	case err == nil:
+		return t.caps, nil
+	case required || ctx.Err() != nil:
+		return least, err
+	default:
+		return least, nil
+	}
+}
+
+// SelfTest returns nil once some device of the host has passed its loopback test.
+// The devices are tested side by side, and one that has passed is not tested again.
+func SelfTest(ctx context.Context) error {
 	list, err := hostDevices()
+	if err != nil {
+		return err
+	}
+	if anyPassed(list) {
+		return nil
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	results := make(chan error, len(list))
 	for _, d := range list {
-		var c *verbs.Context
-		if c, err = d.OpenShared(); err == nil {
-			if err = errors.Join(checkDevice(context.Background(), d, o), c.Release()); err == nil {
-				return nil
-			}
+		t := testOf(d)
+		go func() { results <- t.wait(ctx, d) }()
+	}
+	for range list {
+		if err = <-results; err == nil {
+			break
 		}
 	}
 	return err
+}
+
+func anyPassed(list []verbs.Device) bool {
+	selfTests.Lock()
+	defer selfTests.Unlock()
+	for _, d := range list {
+		if t := selfTests.byDevice[d]; t != nil && selfTests.kernel == kernel.Current() && t.finished() && t.err == nil {
+			return true
+		}
+	}
+	return false
 }

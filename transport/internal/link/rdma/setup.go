@@ -1,293 +1,269 @@
 //go:build linux
 
-// Package rdma is the link between two hosts with RDMA devices: each side
-// writes into the other's receive ring, by the protocol of package flow. A TCP
-// connection beside it proves who the peer is and notices a dead host.
-//
-// Each connection has its own protection domain, completion queue and receive
-// queue, so a peer can write its own connection's receive ring and nothing
-// else, and can starve nobody.
 package rdma
 
 import (
+	"context"
 	"errors"
 	"io"
-	"net"
 	"slices"
-	"time"
 
 	"github.com/ringlane/ringlane/cm"
 	"github.com/ringlane/ringlane/internal/wait"
 	"github.com/ringlane/ringlane/mmap"
 	"github.com/ringlane/ringlane/ring"
-	"github.com/ringlane/ringlane/transport/internal/hangup"
-	"github.com/ringlane/ringlane/transport/internal/hostnet"
+	"github.com/ringlane/ringlane/transport/internal/link"
 	"github.com/ringlane/ringlane/transport/internal/link/rdma/flow"
-	"github.com/ringlane/ringlane/transport/internal/stream"
+	"github.com/ringlane/ringlane/transport/internal/reason"
 	"github.com/ringlane/ringlane/verbs"
+	"github.com/ringlane/ringlane/verbs/conformance"
 )
 
-// The queues. Together they fit a completion queue of 128 entries.
-const (
-	sendSlots = 64
-	receives  = 60
-	allSlots  = sendSlots + receives + flow.EndReceives
-	// maxInline fills a 256-byte send queue entry on mlx5.
-	maxInline = 204
-	// maxReads is the most RDMA READs outstanding each way.
-	maxReads = 16
-)
-
-// Options are the settings of one end.
-type Options struct {
-	RingSize int
-	Mode     wait.Mode
-	Cores    []int
-	// Optional says that TCP would do instead.
-	Optional bool
-}
-
-// A Conn is a stream over RDMA.
-type Conn struct {
-	*stream.Stream
-	link *link
-	// skipped is the handshake's share of the bytes read and written.
-	skipped [2]uint64
-}
-
-// Bytes returns how many bytes the application has read and written.
-func (c *Conn) Bytes() (read, written uint64) {
-	read, written = c.Stream.Bytes()
-	return read - c.skipped[stream.In], written - c.skipped[stream.Out]
-}
-
-// LockedBytes returns the size of the connection's registered rings.
-func (c *Conn) LockedBytes() int { return int(c.link.locked.Load()) }
-
-// abort ends a connection that was never handed out.
-func (c *Conn) abort() {
-	_ = c.SetLinger(0)
-	_ = c.Close()
-}
-
-// resources are a link's kernel objects.
+// resources are what a lane has to release. Only the handshake changes them.
 type resources struct {
-	id        *cm.ID
-	device    *device
-	pd        *verbs.PD
-	receiveMR *verbs.MR
-	// closers holds the above in the order made.
-	closers []io.Closer
+	id      *cm.ID
+	closers []io.Closer // in the order made
+	memory  *mmap.Mapping
+	policy  *wait.Policy
 }
 
-// newLink takes over a reference to eventChannel and an id, which it releases
-// on failure too, after calling failed. It prepares the id's queue pair to connect.
-func newLink(id *cm.ID, o Options, mtu verbs.MTU, failed func(error)) (*link, error) {
-	l := idleLink()
-	l.id, l.options = id, o
-	if err := l.create(mtu); err != nil {
-		failed(err)
-		l.discard()
-		return nil, err
-	}
-	id.SetHandler(l.event)
-	return l, nil
-}
+// closerFunc is a release that cannot fail.
+type closerFunc func()
 
-// discard releases a link that has no stream.
-func (l *link) discard() {
-	l.mu.Lock()
-	l.stop(net.ErrClosed)
-	l.mu.Unlock()
-	l.teardown()
-	l.Free()
-}
-
-func (l *link) create(mtu verbs.MTU) error {
-	if err := hostnet.CheckMappings(); err != nil {
-		return err
-	}
-	context, err := l.id.Device()
-	if err != nil {
-		return err
-	}
-	if l.device, err = joinDevice(context, l); err != nil {
-		return err
-	}
-	if l.pd, err = context.AllocPD(); err != nil {
-		return err
-	}
-	l.closers = append(l.closers, l.pd)
-	size := ringSize(l.options.RingSize)
-	if err = l.register(size); errors.Is(err, verbs.ErrLockedMemory) && size > minRing {
-		err = l.register(minRing)
-	}
-	if err != nil {
-		return err
-	}
-	return l.createQueues(context, mtu)
-}
-
-func (l *link) createQueues(context *verbs.Context, mtu verbs.MTU) error {
-	// The link's own lock serialises every use of the queues.
-	cq, err := context.CreateCQ(verbs.CQConfig{Entries: allSlots, Channel: l.device.channel, UserData: l, Serial: true})
-	if err != nil {
-		return err
-	}
-	l.closers = append(l.closers, cq)
-	config := verbs.QPConfig{SendCQ: cq, Serial: true, Cap: verbs.QPCap{MaxSendWR: sendSlots, MaxRecvWR: len(emptyReceives), MaxInline: maxInline}}
-	qp, err := l.pd.CreateQP(config)
-	if errors.Is(err, verbs.ErrInvalid) { // some cards take less inline, and do not say how much
-		config.Cap.MaxInline = 0
-		qp, err = l.pd.CreateQP(config)
-	}
-	if err != nil {
-		return err
-	}
-	l.closers = append(l.closers, qp)
-	l.cq, l.qp, l.inline = cq, qp, min(qp.Cap().MaxInline, maxInline)
-	if err := l.id.AttachQP(qp, cm.QPConfig{Access: verbs.RemoteWrite | verbs.RemoteRead, MaxMTU: mtu}); err != nil {
-		return err
-	}
-	_, err = qp.PostRecv(emptyReceives[:])
-	return err
-}
-
-// register maps and pins two rings. Each is followed by unpinned room for
-// loans that cross its end: a mirror would count twice against the limit.
-func (l *link) register(size int) error {
-	m, err := mmap.Anonymous(4 * size)
-	if err != nil {
-		return err
-	}
-	b := m.Bytes()
-	receiveMR, err := l.pd.RegisterMR(b[:size], verbs.LocalWrite|verbs.RemoteWrite)
-	if err != nil {
-		return errors.Join(err, m.Close())
-	}
-	sendMR, err := l.pd.RegisterMR(b[2*size:3*size], 0)
-	if err != nil {
-		return errors.Join(err, receiveMR.Close(), m.Close())
-	}
-	l.memory, l.receiveMR = m, receiveMR
-	l.sendRing = sendMR.SGE(0, size)
-	l.closers = append(l.closers, receiveMR, sendMR)
-	l.locked.Store(int64(2 * size))
-	pinned.Add(int64(2 * size))
+func (f closerFunc) Close() error {
+	f()
 	return nil
 }
 
-// hello describes the link to its peer.
-func (l *link) hello(mtu verbs.MTU) hello {
-	return hello{ring: len(l.receiveMR.Bytes()), receives: receives, mtu: mtu, address: l.receiveMR.Addr(), key: l.receiveMR.RKey()}
+// A Hello is what each end tells the other in a handshake.
+type Hello struct {
+	Ring     int       // the largest ring that it takes
+	Receives int       // how many it grants
+	MTU      verbs.MTU // the largest that it takes
+	Address  uint64    // of its receive ring
+	Key      uint32    // of its receive ring; not in a request of version 2
+	// NoImmediates says that its device cannot write with immediate data.
+	NoImmediates bool
 }
 
-// params returns the connection parameters around a hello.
-func (l *link) params(privateData []byte, responder, initiator uint8) cm.Params {
-	limits := l.device.context.Attr()
-	return cm.Params{
-		PrivateData:        privateData,
-		ResponderResources: uint8(min(int(responder), limits.MaxResponderResources, maxReads)),
-		InitiatorDepth:     uint8(min(int(initiator), limits.MaxInitiatorDepth, maxReads)),
+// Valid reports whether a peer's hello is within the protocol's limits.
+func (h Hello) Valid() bool {
+	return checkRing(h.Ring) == nil && h.Receives >= flow.MinReceives && h.Receives <= flow.MaxReceives &&
+		h.MTU >= verbs.MTU256 && h.MTU <= verbs.MTU4096
+}
+
+// A builder makes one end of a lane. After any error its driver must be discarded.
+type builder struct {
+	*driver
+	options      link.Options
+	firstRelease bool // the peer speaks version 1
+
+	device    *device
+	caps      conformance.Capabilities
+	own       Hello
+	pd        *verbs.PD
+	receiveMR *verbs.MR
+}
+
+// newBuilder takes over an id and a reference to eventChannel.
+func newBuilder(id *cm.ID, o link.Options, firstRelease bool) *builder {
+	b := &builder{driver: newDriver(), options: o, firstRelease: firstRelease}
+	b.id, b.closers = id, []io.Closer{closerFunc(eventChannel.Release)}
+	id.SetHandler(b.event)
+	return b
+}
+
+// useDevice checks the id's device, and learns what it and its port can do.
+func (b *builder) useDevice(ctx context.Context) error {
+	context, err := b.id.Device()
+	if err != nil {
+		return err
 	}
+	if b.caps, err = capabilities(ctx, context.Device(), b.options.SelfTest); err != nil {
+		return err
+	}
+	if b.firstRelease && (!b.caps.WriteImm || context.Device().IWARP) {
+		return reason.New(reason.Unsupported, "%w: the peer is of the first release, which cannot use a device like %s (upgrade the peer)",
+			errors.ErrUnsupported, context.Device().Name)
+	}
+	device, d := joinDevice(context, b.driver), b.driver
+	b.device, b.closers = device, append(b.closers, closerFunc(func() { device.leave(d) }))
+	b.own.Receives, b.own.NoImmediates = receives, !b.caps.WriteImm
+	b.own.MTU, err = device.portMTU(b.id.Port())
+	return err
 }
 
-// open makes the stream, once the peer's hello is known. On failure the link
-// is still the caller's to discard.
-func (l *link) open(peer hello) (*Conn, error) {
+// commandSlots bounds the threads that handshakes block in a card's firmware,
+// which does one command at a time.
+var commandSlots = make(chan struct{}, 4)
+
+// inTurn calls f when a slot is free, unless ctx has ended by then.
+func inTurn(ctx context.Context, f func() error) error {
+	select {
+	case commandSlots <- struct{}{}:
+		defer func() { <-commandSlots }()
+	case <-ctx.Done():
+	}
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	return f()
+}
+
+// A lane's mapping has these parts, each as long as the largest ring that it may get:
+//
+//	receive ring, room, send ring, room
+//
+// The room is for loans that cross a ring's end, and is not pinned. A mirror
+// would count twice against the limit. Loans take half of it at most, so the
+// notes, if there are any, lie at the very end.
+func mappingSize(ring int) int { return 4 * ring }
+
+// createQueues maps rings of the size given and prepares a queue pair to connect.
+func (b *builder) createQueues(size int) (err error) {
+	if b.memory, err = mmap.Anonymous(mappingSize(size)); err != nil {
+		return err
+	}
+	b.own.Ring, b.own.Address = size, addressOf(b.memory.Bytes())
+	context := b.device.context
+	if b.pd, err = context.AllocPD(); err != nil {
+		return err
+	}
+	b.closers = append(b.closers, b.pd)
+	channel, vector, err := b.device.channelFor(b.driver)
+	if err != nil {
+		return err
+	}
+	// The driver's own lock serialises every use of the queues.
+	cq, err := context.CreateCQ(verbs.CQConfig{Entries: allSlots, Channel: channel, Vector: vector, UserData: b.driver, Serial: true})
+	if err != nil {
+		return err
+	}
+	b.closers = append(b.closers, cq)
+	b.inline = min(b.caps.MaxInline, maxInline)
+	qp, err := b.pd.CreateQP(verbs.QPConfig{SendCQ: cq, Serial: true, Cap: verbs.QPCap{MaxSendWR: sendSlots, MaxRecvWR: allReceives, MaxInline: b.inline}})
+	if err != nil {
+		return err
+	}
+	b.closers = append(b.closers, qp)
+	b.cq, b.qp, b.inline = cq, qp, min(b.inline, qp.Cap().MaxInline)
+	config := cm.QPConfig{Access: verbs.RemoteWrite, MaxMTU: b.own.MTU}
+	if !b.options.Fixed {
+		config.ACKTimeout = ackTimeout
+	}
+	return b.id.AttachQP(qp, config)
+}
+
+// pin registers memory until the teardown.
+func (b *builder) pin(memory []byte, access verbs.Access) (*verbs.MR, error) {
+	mr, err := b.pd.RegisterMR(memory, access)
+	if err != nil {
+		return nil, err
+	}
+	// The queue pair stays last in the list, so that it is destroyed first.
+	b.closers = slices.Insert(b.closers, len(b.closers)-1, io.Closer(mr))
+	b.locked.Add(wholePages(len(memory)))
+	return mr, nil
+}
+
+// ordering returns the access flag that lets the device reorder its accesses to
+// the rings. A completion still follows all that came before it. The first
+// release's probe overlaps its first bytes with no completion in between.
+func (b *builder) ordering() verbs.Access {
+	if b.options.StrictOrdering || b.firstRelease {
+		return 0
+	}
+	return verbs.RelaxedOrdering
+}
+
+func (b *builder) pinReceiveRing(size int) (err error) {
+	b.receiveMR, err = b.pin(b.memory.Bytes()[:size], verbs.LocalWrite|verbs.RemoteWrite|b.ordering())
+	if err == nil {
+		b.own.Key, b.fenceTarget = b.receiveMR.RKey(), b.receiveMR.SGE(0, 0)
+	}
+	return err
+}
+
+// pinAndPost pins what is not pinned yet, and posts the receives. The listener
+// sends nothing before it has heard from the dialer, so neither end is late.
+func (b *builder) pinAndPost(send []byte, useNotes bool) error {
+	if b.receiveMR == nil {
+		if err := b.pinReceiveRing(len(send)); err != nil {
+			return err
+		}
+	}
+	mr, err := b.pin(send, b.ordering())
+	if err != nil {
+		return err
+	}
+	b.sendBytes, b.sendRing = send, mr.SGE(0, len(send))
+	if !useNotes {
+		_, err = b.qp.PostRecv(emptyReceives[:])
+		return err
+	}
+	all := b.memory.Bytes()
+	if mr, err = b.pin(all[len(all)-notesSize:], verbs.LocalWrite); err != nil {
+		return err
+	}
+	b.notes = newNotes(mr.Bytes(), mr.SGE(0, notesSize))
+	return b.postNoteReceives(allReceives)
+}
+
+// open makes the lane, once the peer's hello is known.
+func (b *builder) open(peer Hello) (*link.Lane, error) {
 	// Both rings run at the smaller side's size, so positions mean the same in all four.
-	window := min(len(l.receiveMR.Bytes()), peer.ring)
-	b := l.memory.Bytes()
-	in := ring.Memory{Cursors: make([]byte, ring.CursorsSize()), Data: b[:len(b)/2], Size: window}
-	out := ring.Memory{Cursors: make([]byte, ring.CursorsSize()), Data: b[len(b)/2:], Size: window}
+	window := min(b.own.Ring, peer.Ring)
+	all := b.memory.Bytes()
+	in := ring.Memory{Cursors: make([]byte, ring.CursorsSize()), Data: all[:window+window/2], Size: window}
+	out := ring.Memory{Cursors: make([]byte, ring.CursorsSize()), Data: all[len(all)/2:][:window+window/2], Size: window}
 	inbound, err1 := ring.NewWriter(in)
 	receive, err2 := ring.NewReader(in)
 	send, err3 := ring.NewWriter(out)
 	outbound, err4 := ring.NewReader(out)
-	if err := errors.Join(err1, err2, err3, err4); err != nil {
-		return nil, err
+	err := errors.Join(err1, err2, err3, err4)
+	if err == nil {
+		err = b.pinAndPost(out.Data[:window], b.own.NoImmediates || peer.NoImmediates)
 	}
-	policy, err := wait.NewPolicy(l.options.Mode, wait.Cores{Chosen: l.options.Cores, Near: l.device.near})
+	if err == nil {
+		b.policy, err = wait.NewPolicy(wait.Mode(b.options.Wait), wait.Cores{Chosen: b.options.Cores, Near: b.device.near})
+	}
 	if err != nil {
 		return nil, err
 	}
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.down {
-		policy.Close()
-		return nil, l.err
+	device := b.device.context.Device()
+	config := flow.Config{
+		Window: window, Receives: receives, PeerReceives: peer.Receives, Slots: sendSlots,
+		MayLeave: !b.firstRelease, LocalCompletions: device.IWARP,
 	}
-	l.inbound, l.outbound, l.sendBytes, l.remote = inbound, outbound, out.Data[:window], peer
-	l.flow = flow.New(flow.Config{Window: window, Receives: receives, PeerReceives: peer.receives, Slots: sendSlots})
-	l.chore = policy.Chore((*backlog)(l))
-	l.running = true
-	s := stream.New(stream.Config{Link: l, Receive: receive, Send: send, MaxLoan: window / 2, Chunk: window / 4, Policy: policy})
-	return &Conn{Stream: s, link: l}, nil
-}
-
-// startWatch makes the end of a TCP connection the end of the link.
-func (l *link) startWatch(socket *net.TCPConn) (watch hangup.Watch, err error) {
-	raw, err := socket.SyscallConn()
-	if err != nil {
-		return watch, err
+	if b.notes != nil {
+		config.Slots = noteSlots
 	}
-	if closed := raw.Control(func(fd uintptr) { watch, err = hangup.Start(int(fd), func() { l.fail(errHungUp) }) }); closed != nil {
-		return watch, closed
+	route := routeOf(b.id, device.Name, window)
+
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.err != nil {
+		return nil, b.err
 	}
-	return watch, err
+	b.inbound, b.outbound, b.flow = inbound, outbound, flow.New(config)
+	b.remoteAddress, b.remoteKey = peer.Address, peer.Key
+	b.chore = b.policy.Chore((*backlog)(b.driver))
+	b.watchdog.idle = !b.options.Fixed
+	b.running = true
+	return &link.Lane{Driver: b.driver, Route: route, Receive: receive, Send: send, Chunk: window / 4}, nil
 }
 
-// adopt makes the link close the socket and stop its watch.
-func (l *link) adopt(socket *net.TCPConn, watch hangup.Watch) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.socket, l.watch = socket, watch
-}
-
-// teardown destroys the kernel objects of a link that has stopped. It runs as
-// soon as the link does stop, not at Close: removing a device waits for it.
-func (l *link) teardown() {
-	l.destroy.Do(func() {
-		defer close(l.gone)
-		l.pinning.Lock()
-		defer l.pinning.Unlock()
-		l.mu.Lock()
-		socket, closers := l.socket, l.closers
-		for mr := range l.borrowed {
-			closers = slices.Insert(closers, 1, io.Closer(mr)) // after the queue pair, before the domain
-		}
-		l.borrowed = nil
-		l.mu.Unlock()
-
-		if socket != nil {
-			// This reaches a peer that RDMA no longer does. A half-close would
-			// look like a whole, empty stream to a listener still in prove.
-			_ = socket.Close()
-		}
-		_ = l.id.Close()
-		for _, c := range slices.Backward(closers) {
-			insist(c)
-		}
-		if l.device != nil {
-			l.device.leave(l)
-		}
-		eventChannel.Release()
-		pinned.Add(-l.locked.Swap(0))
-	})
-}
-
-// insist closes an object that nothing depends on any more. A driver short of
-// memory can refuse even that, and the object would then hold its pages and its
-// device for good, so it is asked again for about a minute.
-func insist(c io.Closer) {
-	for pause := time.Millisecond; pause < time.Minute; pause *= 2 {
-		if err := c.Close(); err == nil || errors.Is(err, verbs.ErrClosed) {
-			return
-		}
-		time.Sleep(pause)
+func routeOf(id *cm.ID, device string, ring int) link.Route {
+	return link.Route{
+		Kind: link.RDMA, Ring: ring, Device: device, Port: int(id.Port()),
+		Local: id.LocalAddr().AddrPort().Addr().Unmap(), Remote: id.RemoteAddr().AddrPort().Addr().Unmap(),
 	}
 }
 
-// teardownPatience bounds Close's wait for the kernel to destroy the objects.
-// Soft-RoCE can take most of a minute when a packet is stuck in a queue.
-const teardownPatience = 2 * time.Second
+// params returns the connection parameters around a hello. Only a fence on iWARP is a read.
+func (b *builder) params(privateData []byte) cm.Params {
+	if b.device.context.Device().IWARP {
+		return cm.Params{PrivateData: privateData, ResponderResources: 1, InitiatorDepth: 1}
+	}
+	return cm.Params{PrivateData: privateData}
+}

@@ -4,12 +4,11 @@ package shm
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
-	"fmt"
 	"io"
-	"math/rand/v2"
+	mathrand "math/rand/v2"
 	"net"
-	"net/netip"
 	"os"
 	"strings"
 	"sync"
@@ -19,69 +18,155 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/ringlane/ringlane/internal/testing/leaktest"
-	"github.com/ringlane/ringlane/internal/testing/proctest"
+	"github.com/ringlane/ringlane/mmap"
+	"github.com/ringlane/ringlane/transport/internal/link"
 	"github.com/ringlane/ringlane/transport/internal/reason"
+	"github.com/ringlane/ringlane/transport/internal/stream"
 )
 
-func TestBadHellos(t *testing.T) {
-	leaktest.Check(t)
-	s := newServer(t)
-	size := testGeometry.fileSize()
-	good := testFile(t, size).Fd()
-	memfd := func(seals int) int {
-		fd := must(unix.MemfdCreate("test", unix.MFD_ALLOW_SEALING))
-		t.Cleanup(func() { _ = unix.Close(fd) })
-		check(t, unix.Ftruncate(fd, int64(size)))
-		must(unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, seals))
-		return fd
+const patience = 30 * time.Second
+
+var (
+	testGeometry = Geometry{Ring: MinRing, Slot: 256}
+	testSecret   = link.Secret{1, 2, 3}
+)
+
+func must[T any](v T, err error) T {
+	if err != nil {
+		panic(err)
 	}
-	edit := func(change func(*hello)) []byte {
-		h := s.hello()
-		change(&h)
-		return h.encode()
-	}
-	honest := s.hello().encode()
-	for name, c := range map[string]struct {
-		bytes []byte
-		fds   []int
-		want  verdict
-	}{
-		"garbled":         {[]byte("GET / HTTP/1.1\r\n\r\n"), []int{good}, refusedMalformed},
-		"truncated":       {honest[:20], []int{good}, refusedMalformed},
-		"other version":   {append([]byte(helloMagic+"\x02\x00"), honest[6:]...), []int{good}, refusedVersion},
-		"no file":         {honest, nil, refusedMalformed},
-		"two files":       {honest, []int{good, good}, refusedMalformed},
-		"many files":      {honest, []int{good, good, good, good, good, good}, refusedMalformed},
-		"a socket":        {honest, []int{s.fd}, refusedMalformed},
-		"shrinkable":      {honest, []int{memfd(unix.F_SEAL_GROW | unix.F_SEAL_SEAL)}, refusedMalformed},
-		"read-only":       {honest, []int{memfd(unix.F_SEAL_GROW | unix.F_SEAL_SHRINK | unix.F_SEAL_WRITE | unix.F_SEAL_SEAL)}, refusedResources},
-		"short file":      {honest, []int{testFile(t, size-MinRing).Fd()}, refusedMalformed},
-		"odd ring":        {edit(func(h *hello) { h.ring++ }), []int{good}, refusedMalformed},
-		"huge ring":       {edit(func(h *hello) { h.ring = 1 << 30 }), []int{good}, refusedMalformed},
-		"huge slots":      {edit(func(h *hello) { h.slot = 1 << 20 }), []int{good}, refusedMalformed},
-		"foreign source":  {edit(func(h *hello) { h.from = netip.MustParseAddr("198.51.100.7") }), []int{good}, refusedAddress},
-		"another address": {edit(func(h *hello) { h.to = netip.AddrPortFrom(loopback.Next(), h.to.Port()) }), []int{good}, refusedAddress},
-	} {
-		answer, _ := io.ReadAll(s.connect(t, c.bytes, c.fds...))
-		if string(answer) != string(c.want.encode()) {
-			t.Errorf("%s: answered %q, want verdict %d", name, answer, c.want)
-		}
-		s.serves(t)
+	return v
+}
+
+func check(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
 	}
 }
 
-func TestUnknownFeaturesAreIgnored(t *testing.T) {
-	leaktest.Check(t)
-	s := newServer(t)
-	b := s.hello().encode()
-	b[11], b[helloSize-1] = 0xff, 0xff
-	s.connect(t, b, testFile(t, testGeometry.fileSize()).Fd())
-	select {
-	case c := <-s.accepted:
-		check(t, c.Close())
-	case <-time.After(patience):
-		t.Fatal("not accepted")
+func testFile(t *testing.T) *mmap.File {
+	f := must(mmap.NewFile("test", testGeometry.FileSize()))
+	t.Cleanup(func() { _ = f.Close() })
+	return f
+}
+
+func mapFile(t *testing.T, f *mmap.File) *segment {
+	seg := must(mapSegment(f, testGeometry))
+	t.Cleanup(func() { _ = seg.mapping.Close() })
+	return seg
+}
+
+func testSegment(t *testing.T) *segment { return mapFile(t, testFile(t)) }
+
+// A server is a rendezvous that grants every request with the right proof.
+type server struct {
+	name     string
+	accepted chan *stream.Stream
+}
+
+func newServer(t *testing.T) *server {
+	s := &server{name: "@ringlane-test/" + rand.Text(), accepted: make(chan *stream.Stream, 16)}
+	serving := must(Serve(s.name, Requests(func(r link.Request) {
+		if !r.Verify(testSecret) {
+			r.Refuse(reason.New(reason.Untrusted, "wrong proof"))
+		} else if l, err := r.Accept(context.Background(), testSecret, 0, link.Options{}); err == nil {
+			accepted, _ := stream.NewBare(l, stream.Terms{}, nil)
+			s.accepted <- accepted
+		}
+	})))
+	t.Cleanup(func() { _ = serving.Close() })
+	return s
+}
+
+func dial(ctx context.Context, name string, secret link.Secret) (*link.Lane, error) {
+	return Dial(ctx, must(Connect(ctx, name)), secret, link.Claim{ID: 1, Attempt: 1}, testGeometry, link.Options{})
+}
+
+// serves checks that an honest client's byte gets through.
+func (s *server) serves(t *testing.T) {
+	t.Helper()
+	client, _ := stream.NewBare(must(dial(t.Context(), s.name, testSecret)), stream.Terms{}, nil)
+	defer client.Close()
+	accepted := <-s.accepted
+	defer accepted.Close()
+	must(client.Write([]byte{7}))
+	check(t, accepted.SetReadDeadline(time.Now().Add(patience)))
+	var b [1]byte
+	if _, err := io.ReadFull(accepted, b[:]); err != nil || b[0] != 7 {
+		t.Fatalf("read %v, %v", b, err)
 	}
+}
+
+// connect opens the rendezvous by hand, and sends any bytes and descriptors.
+func (s *server) connect(t *testing.T, b []byte, fds ...int) *net.UnixConn {
+	c := must(net.DialUnix("unix", nil, &net.UnixAddr{Name: s.name}))
+	t.Cleanup(func() { _ = c.Close() })
+	check(t, c.SetDeadline(time.Now().Add(patience)))
+	if len(b) > 0 {
+		_, _, err := c.WriteMsgUnix(b, unix.UnixRights(fds...), nil)
+		check(t, err)
+	}
+	return c
+}
+
+func honestRequest() []byte {
+	return encodeRequest(testGeometry, link.Claim{ID: 1, Attempt: 1}, testSecret)
+}
+
+// Each byte of a request is covered by its proof.
+func TestAlteredRequestsAreRefused(t *testing.T) {
+	leaktest.Check(t)
+	s, f := newServer(t), testFile(t)
+	for at := range HelloSize {
+		request := honestRequest()
+		request[at] ^= 1
+		if answer, _ := io.ReadAll(s.connect(t, request, f.Fd())); len(answer) != answerSize || answer[4] == accepted {
+			t.Errorf("a change at %d was answered with %q", at, answer)
+		}
+	}
+	if _, err := dial(t.Context(), s.name, link.Secret{9}); reason.KindOf(err) != reason.Peer {
+		t.Errorf("a dial with another secret gave %v", err)
+	}
+	s.serves(t)
+}
+
+func TestImpostorsGetNoLane(t *testing.T) {
+	leaktest.Check(t)
+	for name, answer := range map[string]func(request []byte) []byte{
+		"echo":     func(b []byte) []byte { return b },
+		"no proof": func([]byte) []byte { return encodeAnswer(accepted) },
+		"the request's proof": func(b []byte) []byte {
+			return append(encodeAnswer(accepted)[:16], b[HelloSize-link.ProofSize:]...)
+		},
+		"another request's answer": func([]byte) []byte {
+			body := encodeAnswer(accepted)[:16]
+			return append(body, testSecret.Prove(encodeRequest(testGeometry, link.Claim{ID: 1}, testSecret), body)...)
+		},
+	} {
+		address := "@ringlane-test/" + rand.Text()
+		impostor := must(Serve(address, func(c *Caller) { c.Dismiss(answer(c.Hello)) }))
+		if _, err := dial(t.Context(), address, testSecret); !errors.Is(err, unix.ECONNREFUSED) {
+			t.Errorf("%s: %v", name, err)
+		}
+		check(t, impostor.Close())
+	}
+}
+
+func FuzzHandshake(f *testing.F) {
+	f.Add(honestRequest())
+	f.Add(encodeAnswer(accepted))
+	f.Fuzz(func(t *testing.T, b []byte) {
+		if checkAnswer(b, honestRequest(), testSecret) == nil {
+			t.Error("an answer was accepted without the secret")
+		}
+		if g, c, ok := parseRequest(b); ok {
+			again, claim, _ := parseRequest(encodeRequest(g, c, testSecret))
+			if again != g || claim != c || g.Ring > MaxRing || headerSlots*g.Slot > os.Getpagesize() {
+				t.Errorf("accepted %+v", g)
+			}
+		}
+	})
 }
 
 func TestSilentClientsAreBounded(t *testing.T) {
@@ -98,19 +183,10 @@ func TestSilentClientsAreBounded(t *testing.T) {
 	}
 }
 
-func TestAbandonedDialIsNotAccepted(t *testing.T) {
-	leaktest.Check(t)
-	s := newServer(t)
-	f := testFile(t, testGeometry.fileSize())
-	mapFile(t, f).claim().Store(claimAbandoned)
-	_, _ = io.ReadAll(s.connect(t, s.hello().encode(), f.Fd()))
-	s.serves(t) // and finds its own connection first in the queue
-}
-
 // scribble connects by hand and returns the listener's end and the shared memory.
-func scribble(t *testing.T, s *server) (*Conn, *segment, *net.UnixConn) {
-	f := testFile(t, testGeometry.fileSize())
-	c := s.connect(t, s.hello().encode(), f.Fd())
+func scribble(t *testing.T, s *server) (*stream.Stream, *segment, *net.UnixConn) {
+	f := testFile(t)
+	c := s.connect(t, honestRequest(), f.Fd())
 	victim := <-s.accepted
 	t.Cleanup(func() { _ = victim.Close() })
 	check(t, victim.SetReadDeadline(time.Now().Add(patience)))
@@ -130,7 +206,7 @@ func TestImpossibleCursors(t *testing.T) {
 		}
 
 		victim, seg, _ = scribble(t, s)
-		wire.PutUint64(seg.sendRing(listener).Cursors[seg.slot/2:], cursor)
+		wire.PutUint64(seg.sendRing(listener).Cursors[seg.Slot/2:], cursor)
 		if _, err := victim.Write(make([]byte, 2*MinRing)); !errors.Is(err, unix.ECONNRESET) {
 			t.Errorf("head %d: %v", cursor, err)
 		}
@@ -162,105 +238,16 @@ func TestScribblingFailsOnlyItsOwnConnection(t *testing.T) {
 		})
 		until(func() error { _, err := victim.Write(make([]byte, 5000)); return err })
 
-		rng := rand.New(rand.NewPCG(seed, 1))
+		rng := mathrand.New(mathrand.NewPCG(seed, 1))
 		for range 200 {
 			// Small values pass the first checks, and so reach the later ones.
-			at := rng.IntN(headerSlots*2)*seg.slot/2 + 4*rng.IntN(3)
+			at := rng.IntN(headerSlots*2)*seg.Slot/2 + 4*rng.IntN(8)
 			word(seg.bytes[at:]).Add(rng.Uint32() >> (16 + rng.IntN(16)))
 			_, _ = socket.Write([]byte{0})
 		}
-		check(t, unix.Madvise(seg.bytes[:seg.fileSize()], unix.MADV_REMOVE))
+		check(t, unix.Madvise(seg.bytes[:seg.FileSize()], unix.MADV_REMOVE))
 		check(t, socket.Close())
 		calls.Wait()
 	}
 	s.serves(t)
-}
-
-// impostor holds a rendezvous name and answers each client as it likes.
-func impostor(t *testing.T, name string, answer func(hello []byte) []byte) {
-	l := must(net.Listen("unix", name))
-	var serving sync.WaitGroup
-	t.Cleanup(func() { _ = l.Close(); serving.Wait() })
-	serving.Go(func() {
-		for c, err := l.Accept(); err == nil; c, err = l.Accept() {
-			b := make([]byte, helloSize)
-			_, _ = io.ReadFull(c, b)
-			_, _ = c.Write(answer(b))
-			_, _ = io.Copy(io.Discard, c)
-			_ = c.Close()
-		}
-	})
-}
-
-func TestListenersThatAreNotOurs(t *testing.T) {
-	leaktest.Check(t)
-	for name, c := range map[string]struct {
-		answer func([]byte) []byte
-		kind   reason.Kind
-		text   string
-	}{
-		"echo":          {func(b []byte) []byte { return b }, reason.Peer, "no Ringlane answer"},
-		"empty promise": {func([]byte) []byte { return accepted.encode() }, reason.Peer, "did not accept"},
-		"other version": {func([]byte) []byte { return []byte(answerMagic + "\x02\x00\x02\x00--------") }, reason.Version, "version 2 and this program 1 (upgrade"},
-		"silence":       {func([]byte) []byte { return nil }, reason.Timeout, "did not answer"},
-	} {
-		s := plainServer(t)
-		impostor(t, s.name, c.answer)
-		limit := patience
-		if c.kind == reason.Timeout {
-			limit = 50 * time.Millisecond
-		}
-		ctx, cancel := context.WithTimeout(t.Context(), limit)
-		_, err := Dial(ctx, loopback, s.address, 1, Options{})
-		if cancel(); err == nil || reason.KindOf(err) != c.kind || !strings.Contains(err.Error(), c.text) {
-			t.Errorf("%s: %v", name, err)
-		}
-	}
-}
-
-var squatter = proctest.Register("squatter", func(args []string) error {
-	l, err := net.Listen("unix", args[0])
-	if err != nil {
-		return err
-	}
-	fmt.Println("holding")
-	c, err := l.Accept()
-	if err != nil {
-		return err
-	}
-	b, err := io.ReadAll(c)
-	fmt.Println("got", len(b), "bytes")
-	return err
-})
-
-func TestAnotherUsersRendezvousGetsNothing(t *testing.T) {
-	if os.Geteuid() != 0 {
-		t.Skip("needs a second user; run as root")
-	}
-	leaktest.Check(t)
-	s := plainServer(t)
-	p := proctest.Start(t, squatter.Cmd(s.name).AsNobody())
-	p.Expect("holding")
-	if _, err := Listen(s.fd, s.address, Options{}, s); reason.KindOf(err) != reason.Untrusted {
-		t.Errorf("Listen: %v", err)
-	}
-	if _, err := s.dial(t); reason.KindOf(err) != reason.Untrusted {
-		t.Errorf("Dial: %v", err)
-	}
-	p.Expect("got 0 bytes")
-}
-
-func FuzzHello(f *testing.F) {
-	f.Add(hello{geometry: testGeometry, from: loopback, to: netip.MustParseAddrPort("[::1]:80")}.encode())
-	f.Add(refusedBacklog.encode())
-	f.Fuzz(func(t *testing.T, b []byte) {
-		if refusal(b) == nil {
-			t.Error("an answer alone accepted a dial")
-		}
-		if h, v := parseHello(b); v == accepted {
-			if again, _ := parseHello(h.encode()); again != h || h.ring > MaxRing || headerSlots*h.slot > os.Getpagesize() {
-				t.Errorf("accepted %+v", h)
-			}
-		}
-	})
 }

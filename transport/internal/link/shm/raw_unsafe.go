@@ -12,6 +12,9 @@ import (
 // word views the first 4 bytes of b, which is aligned, as an atomic.
 func word(b []byte) *atomic.Uint32 { return (*atomic.Uint32)(unsafe.Pointer(&b[:4][0])) }
 
+// wideWord is word for 8 bytes.
+func wideWord(b []byte) *atomic.Uint64 { return (*atomic.Uint64)(unsafe.Pointer(&b[:8][0])) }
+
 var wakeByte byte
 
 // sendWake never blocks, so it skips the runtime's accounting for system

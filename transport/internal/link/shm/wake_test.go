@@ -10,7 +10,7 @@ import (
 
 	"github.com/ringlane/ringlane/internal/testing/explore"
 	"github.com/ringlane/ringlane/internal/testing/labtest"
-	"github.com/ringlane/ringlane/transport/internal/stream"
+	"github.com/ringlane/ringlane/transport/internal/link"
 )
 
 // A stage runs one end's real sleep against its peer's real wake-up, on one
@@ -82,27 +82,27 @@ func newStage(t *testing.T) *stage {
 func TestEveryWakeUp(t *testing.T) {
 	s := newStage(t)
 	seg := testSegment(t)
-	type script func(own, peer *link) (d stream.Direction, ready func() bool, steps []func())
+	type script func(own, peer *driver) (d link.Direction, ready func() bool, steps []func())
 	for name, script := range map[string]script{
-		"two bytes": func(own, peer *link) (stream.Direction, func() bool, []func()) {
+		"two bytes": func(own, peer *driver) (link.Direction, func() bool, []func()) {
 			write := func() { must(peer.send.Write([]byte{0})) }
-			return stream.In, func() bool { return must(own.receive.Buffered(2)) == 2 }, []func(){write, peer.Sent, write, peer.Sent}
+			return link.In, func() bool { return must(own.receive.Buffered(2)) == 2 }, []func(){write, peer.Sent, write, peer.Sent}
 		},
-		"room": func(own, peer *link) (stream.Direction, func() bool, []func()) {
+		"room": func(own, peer *driver) (link.Direction, func() bool, []func()) {
 			must(own.send.Write(make([]byte, MinRing)))
 			read := func() { _ = peer.receive.Discard(MinRing / 4) }
-			return stream.Out, func() bool { return must(own.send.Free(MinRing)) >= MinRing/2 }, []func(){read, peer.Consumed, read, peer.Consumed}
+			return link.Out, func() bool { return must(own.send.Free(MinRing)) >= MinRing/2 }, []func(){read, peer.Consumed, read, peer.Consumed}
 		},
-		"end": func(own, peer *link) (stream.Direction, func() bool, []func()) {
-			return stream.In, func() bool { return own.Peer() != 0 }, []func(){func() { peer.Shut(stream.Finished) }}
+		"end": func(own, peer *driver) (link.Direction, func() bool, []func()) {
+			return link.In, func() bool { return own.Peer() != 0 }, []func(){func() { peer.Shut(link.Finished) }}
 		},
 	} {
 		for _, backlog := range []int32{0, drainEvery} {
 			schedules := explore.All(t, func(pick explore.Pick) {
-				clear(seg.bytes[:headerSlots*seg.slot])
+				clear(seg.bytes[:headerSlots*seg.Slot])
 				drainWakes(uintptr(s.fds[0]))
-				sock := socket{raw: s, backlog: backlog}
-				own, peer := must(newLink(seg, dialer, sock)), must(newLink(seg, listener, sock))
+				sock := &Socket{raw: s, backlog: backlog}
+				own, peer := must(newDriver(seg, dialer, sock)), must(newDriver(seg, listener, sock))
 				d, ready, steps := script(own, peer)
 				s.pick, s.steps, s.lost = pick, steps, false
 				look := condition(func() bool {
@@ -125,8 +125,8 @@ func TestEveryWakeUp(t *testing.T) {
 func TestEveryRuleIsNeeded(t *testing.T) {
 	labtest.NeedLong(t)
 	explore.Kill(t, "^TestEveryWakeUp",
-		explore.Mutant{Name: "second look", File: "link.go", Old: "Store(1)\n\treturn s.condition.Ready()", New: "Store(1)\n\treturn false"},
-		explore.Mutant{Name: "flag before look", File: "link.go", Old: "l.own.asleep[d].Store(1)", New: "defer l.own.asleep[d].Store(1)"},
-		explore.Mutant{Name: "writer woken at half", File: "link.go", Old: "<= l.segment.ring/2", New: "< l.segment.ring/2"},
+		explore.Mutant{Name: "second look", File: "driver.go", Old: "Store(1)\n\treturn s.condition.Ready()", New: "Store(1)\n\treturn false"},
+		explore.Mutant{Name: "flag before look", File: "driver.go", Old: "d.own.asleep[direction].Store(1)", New: "defer d.own.asleep[direction].Store(1)"},
+		explore.Mutant{Name: "writer is woken", File: "driver.go", Old: "<= d.segment.Ring/4*3", New: "< d.segment.Ring/2"},
 	)
 }

@@ -22,7 +22,7 @@ import (
 
 // The limits of a [Config].
 const (
-	MaxWindow   = 2 << 20
+	MaxWindow   = 4 << 20
 	MinReceives = 4
 	MaxReceives = 255
 	// EndReceives is how many receives a side posts beyond those that it grants.
@@ -34,21 +34,23 @@ const creditReceives = 2
 
 // An immediate has its kind in the top two bits.
 //
-//	kindData  8 bits of receives returned, 22 bits of ring bytes returned
-//	kindEnd   3 bits of [End], the low 27 bits of the stream's length
+//	kindData   8 bits of receives returned, 22 bits of ring bytes returned
+//	kindEnd    3 bits of [End], the low 27 bits of the stream's length
+//	kindLeave  the same as kindEnd, and the end also includes Leaving
 //
 // The length of a kindData write, which may be 0, is the bytes that it adds.
 const (
 	kindShift     = 30
 	kindData      = 0
 	kindEnd       = 1
+	kindLeave     = 2
 	receivesShift = 22
 	bytesMask     = 1<<receivesShift - 1
 	endShift      = 27
 	lengthMask    = 1<<endShift - 1
 )
 
-// End is the set of ways in which a side has ended, as in package stream.
+// End is the set of ways in which a side has ended, with the values of package link.
 type End uint32
 
 // The ends.
@@ -56,7 +58,9 @@ const (
 	Finished End = 1 << iota // no more bytes follow
 	Closed                   // and none will be read
 	Reset                    // the side gave up
-	allEnds  = Finished | Closed | Reset
+	Leaving                  // the side carries on without the lane
+
+	endBits = Finished | Closed | Reset // those that an immediate has room for
 )
 
 // ErrViolation reports a peer that broke the protocol.
@@ -69,6 +73,12 @@ type Config struct {
 	PeerReceives int    // granted by the peer at the start
 	Slots        int    // of our send queue, at least 2
 	Start        uint64 // the first position of every counter
+
+	// MayLeave says that the peer knows the Leaving end. The first release does not.
+	MayLeave bool
+	// LocalCompletions says that a write completes when it has left this host, as
+	// on iWARP. Only a fence then shows that the peer has it.
+	LocalCompletions bool
 }
 
 // A Write is a work request to post. It never crosses the end of either ring.
@@ -79,6 +89,9 @@ type Write struct {
 	Imm      uint32
 	HasImm   bool
 	Signaled bool
+	// Fence asks for an empty request that completes only when the peer's device
+	// has everything posted before it.
+	Fence bool
 }
 
 // A Flow is one side's state. Positions count bytes, and may wrap.
@@ -98,34 +111,46 @@ type Flow struct {
 	peer     End
 
 	posted, signaled, completed uint64 // work requests
+
+	fence      uint64 // the last fence
+	wantsFence bool
+	receipt    uint64 // the request whose completion shows that the peer has the last marker
+	lacksFence bool   // that request is a fence, which is not posted yet
 }
 
 // New returns the state at the start of a connection.
 func New(c Config) Flow {
 	s := c.Start
-	return Flow{Config: c, credits: c.PeerReceives, sent: s, freed: s, arrived: s, returned: s, posted: s, signaled: s, completed: s}
+	return Flow{Config: c, credits: c.PeerReceives, sent: s, freed: s, arrived: s, returned: s, posted: s, signaled: s, completed: s, fence: s}
 }
 
 // Next returns the next write, given the positions that the application has
 // written and consumed up to. The caller must have reposted every receive that
 // it passed to Receive.
 func (f *Flow) Next(written, consumed uint64) (w Write, ok bool) {
-	if !f.hasSlot() || f.stopped() {
+	if !f.hasSlot() {
 		return w, false
 	}
 	w.Position = f.sent
 	switch {
-	case written != f.sent && (f.credits > creditReceives || f.ending != 0):
+	case written != f.sent && !f.stopped() && (f.credits > creditReceives || f.ending != 0):
 		w.Len = int(min(written-f.sent, uint64(f.Window)-f.sent&uint64(f.Window-1)))
 		f.sent += uint64(w.Len)
 		// Without a receive to spare, the end marker announces these bytes.
 		if f.ending == 0 {
 			w.Imm, w.HasImm = f.grant(consumed), true
 		}
-	case f.ending != f.ended:
+	case f.ending != f.ended && !f.stopped():
 		f.ended = f.ending
-		w.Imm, w.HasImm = kindEnd<<kindShift|uint32(f.ended)<<endShift|uint32(f.sent)&lengthMask, true
-		w.Signaled = true
+		w.Imm, w.HasImm, w.Signaled = f.marker(), true, true
+		f.receipt, f.lacksFence = f.posted+1, f.LocalCompletions
+	case f.lacksFence || f.wantsFence:
+		w.Fence, w.Signaled = true, true
+		f.fence = f.posted + 1
+		if f.lacksFence {
+			f.receipt = f.fence
+		}
+		f.lacksFence, f.wantsFence = false, false
 	case f.owesCredit(consumed) && f.credits > 0:
 		w.Imm, w.HasImm = f.grant(consumed), true
 	default:
@@ -137,9 +162,17 @@ func (f *Flow) Next(written, consumed uint64) (w Write, ok bool) {
 	return w, true
 }
 
+func (f *Flow) marker() uint32 {
+	kind := uint32(kindEnd)
+	if f.ended&Leaving != 0 {
+		kind = kindLeave
+	}
+	return kind<<kindShift | uint32(f.ended&endBits)<<endShift | uint32(f.sent)&lengthMask
+}
+
 func (f *Flow) hasSlot() bool { return f.posted-f.completed < uint64(f.Slots) }
 
-// stopped reports whether either side has closed, so that nothing more is sent.
+// stopped reports whether either side has closed, so that no more bytes or markers are sent.
 func (f *Flow) stopped() bool { return (f.peer|f.ended)&Closed != 0 }
 
 func (f *Flow) post(signaled bool) uint64 {
@@ -149,28 +182,49 @@ func (f *Flow) post(signaled bool) uint64 {
 	return f.posted
 }
 
-// Claim takes a send slot for a signalled request of the caller's own.
+// Claim takes a send slot for an unsignalled request of the caller's own, which
+// uses none of the counted receives. A fence must follow.
 func (f *Flow) Claim() (id uint64, ok bool) {
 	if !f.hasSlot() {
 		return 0, false
 	}
-	return f.post(true), true
+	return f.post(false), true
 }
 
-// grant spends a credit on an immediate that returns all that is owed.
+// Fence asks for a fence after all that has been posted.
+func (f *Flow) Fence() { f.wantsFence = true }
+
+// Fencing reports whether a fence has been asked for and has not completed.
+func (f *Flow) Fencing() bool { return f.wantsFence || !f.done(f.fence) }
+
+// Acknowledged reports whether all that was posted is known to have reached the peer.
+func (f *Flow) Acknowledged() bool {
+	return f.completed == f.posted && (!f.LocalCompletions || f.fence == f.posted) ||
+		f.credits == f.PeerReceives && f.ending == 0 // the peer has returned every receive
+}
+
+// grant spends a credit on an immediate that returns what is owed. The field for
+// bytes is one short of the largest window, so a byte may be left for the next.
 func (f *Flow) grant(consumed uint64) uint32 {
-	imm := kindData<<kindShift | uint32(f.owed)<<receivesShift | uint32(consumed-f.returned)
+	bytes := min(consumed-f.returned, bytesMask)
+	imm := kindData<<kindShift | uint32(f.owed)<<receivesShift | uint32(bytes)
 	f.credits--
-	f.owed, f.returned, f.hurried = 0, consumed, false
+	f.owed = 0
+	f.returned += bytes
+	f.hurried = f.hurried && f.returned != consumed
 	return imm
 }
 
-// Hurry makes the bytes consumed so far worth a message of their own, however few.
-func (f *Flow) Hurry() { f.hurried = true }
+// Hurry makes the bytes consumed so far worth a message of their own, however
+// few they are, and even if a side has closed.
+func (f *Flow) Hurry(consumed uint64) { f.hurried = consumed != f.returned }
 
 // owesCredit reports whether credits are worth a message of their own.
 func (f *Flow) owesCredit(consumed uint64) bool {
-	if f.owed >= f.Receives/2 || f.hurried && consumed != f.returned {
+	if f.hurried || f.stopped() {
+		return f.hurried
+	}
+	if f.owed >= f.Receives/2 {
 		return true
 	}
 	half := uint64(f.Window / 2)
@@ -180,18 +234,19 @@ func (f *Flow) owesCredit(consumed uint64) bool {
 	return bytes > 0 && f.peer == 0 && (bytes >= half/2 || unread < half && unread+bytes > half)
 }
 
-// Pending reports whether a completion could give Next something to return,
-// so that the caller must watch for one even while the application is away.
+// Pending reports whether a completion could give Next something to return or
+// change Delivered, so that the caller must watch for one even while the
+// application is away.
 func (f *Flow) Pending(written, consumed uint64) bool {
-	return !f.stopped() && (written != f.sent || f.ending != f.ended || f.owesCredit(consumed))
+	return written != f.sent && !f.stopped() || f.ending != 0 && !f.Delivered() || f.owesCredit(consumed)
 }
 
 // Receive takes the peer's next immediate and the length of its write. It
 // returns how many bytes have been added to the receive ring and how many of
 // the send ring are free again. After an error the connection is over.
 func (f *Flow) Receive(imm uint32, length int) (arrived, freed int, err error) {
-	switch imm >> kindShift {
-	case kindData:
+	switch kind := imm >> kindShift; {
+	case kind == kindData:
 		receives := int(imm >> receivesShift & MaxReceives)
 		if arrived, freed = length, int(imm&bytesMask); uint64(freed) > f.sent-f.freed || f.credits+receives > f.PeerReceives {
 			return 0, 0, violation("it returned credits that it was never given")
@@ -202,9 +257,13 @@ func (f *Flow) Receive(imm uint32, length int) (arrived, freed int, err error) {
 		f.credits += receives
 		f.freed += uint64(freed)
 		f.owed++
-	case kindEnd:
-		end := End(imm>>endShift) & allEnds
-		if arrived = int((imm - uint32(f.arrived)) & lengthMask); end&(Finished|Closed) == 0 || end&f.peer != f.peer || end == f.peer {
+	case kind == kindEnd, kind == kindLeave && f.MayLeave:
+		end := End(imm>>endShift) & endBits
+		if kind == kindLeave {
+			end |= Leaving
+		}
+		arrived = int((imm - uint32(f.arrived)) & lengthMask)
+		if end&(Finished|Closed|Leaving) == 0 || end&f.peer != f.peer || end == f.peer {
 			return 0, 0, violation("it sent an end marker that ends nothing")
 		}
 		if err := f.arrive(arrived); err != nil {
@@ -238,13 +297,13 @@ func violation(what string) error { return fmt.Errorf("%w: %s", ErrViolation, wh
 // complete in order, so all before it have too.
 func (f *Flow) Completed(id uint64) { f.completed = id }
 
-// Done reports whether the request with this ID has completed.
-func (f *Flow) Done(id uint64) bool { return f.posted-id >= f.posted-f.completed }
+// done reports whether the request with this ID has completed.
+func (f *Flow) done(id uint64) bool { return f.posted-id >= f.posted-f.completed }
 
-// End adds to how this side has ended: Finished, or anything with Closed, or
-// the one and then the other. The marker follows all that was written.
+// End adds to how this side has ended: Finished, or anything with Closed or
+// Leaving, or the one and then the other. The marker follows all that was written.
 func (f *Flow) End(end End) {
-	if f.ending&Closed == 0 {
+	if f.ending&(Closed|Leaving) == 0 {
 		f.ending |= end
 	}
 }
@@ -252,8 +311,17 @@ func (f *Flow) End(end End) {
 // Peer returns how the peer has ended.
 func (f *Flow) Peer() End { return f.peer }
 
-// Settled reports whether the peer's device has our end marker, and so every
-// byte before it, or the peer has closed and wants neither.
-func (f *Flow) Settled() bool {
-	return f.peer&Closed != 0 || f.ended&Closed != 0 && f.completed == f.posted
+// Delivered reports whether the peer's device has our last end marker, and so
+// every byte before it, or the peer has closed and wants neither.
+func (f *Flow) Delivered() bool {
+	return f.ending != 0 && (f.peer&Closed != 0 || f.ended == f.ending && !f.lacksFence && f.done(f.receipt))
 }
+
+// Credited returns the position up to which the peer has reported our bytes as consumed.
+func (f *Flow) Credited() uint64 { return f.freed }
+
+// Uncredited reports whether bytes have been posted past that position.
+func (f *Flow) Uncredited() bool { return f.sent != f.freed }
+
+// Receiving reports whether the peer has sent bytes and may send more.
+func (f *Flow) Receiving() bool { return f.arrived != f.Start && f.peer == 0 }

@@ -1,0 +1,194 @@
+//go:build linux
+
+package connect
+
+import (
+	"context"
+	"crypto/rand"
+	"net"
+	"net/netip"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/ringlane/ringlane/transport/internal/link"
+	"github.com/ringlane/ringlane/transport/internal/reason"
+	"github.com/ringlane/ringlane/transport/internal/stream"
+)
+
+// An acceptor grants lanes to the dialer of a connection that this process has accepted.
+type acceptor struct {
+	*Settings
+	conn   *Conn
+	socket *acceptedSocket
+	offer  *offer
+	id     uint64
+	secret link.Secret
+
+	attempt  atomic.Uint32 // the highest seen
+	serving  sync.Mutex    // held while a lane is set up
+	settleBy time.Time     // zero unless the dialer was greeted at once
+	decided  chan struct{} // closed when a request has been granted, or refused for good
+	decide   func()
+}
+
+// An acceptedSocket puts the greeting in front of the program's first write.
+type acceptedSocket struct {
+	*socket
+	greeting []byte // what is left to send of it; the stream writes one call at a time
+}
+
+func (s *acceptedSocket) Plain() *net.TCPConn { return nil }
+
+func (s *acceptedSocket) Write(p []byte) (int, error) {
+	if len(s.greeting) == 0 || len(p) == 0 {
+		return s.socket.Write(p)
+	}
+	n, err := s.WriteBuffers(&net.Buffers{p})
+	return int(n), err
+}
+
+func (s *acceptedSocket) WriteBuffers(v *net.Buffers) (int64, error) {
+	if len(s.greeting) == 0 {
+		return s.socket.WriteBuffers(v)
+	}
+	all := append(net.Buffers{s.greeting}, *v...)
+	n, err := s.socket.WriteBuffers(&all)
+	ours := min(int(n), len(s.greeting))
+	s.greeting = s.greeting[ours:]
+	return n - int64(ours), err
+}
+
+// greet makes a connection whose dialer may ask for lanes. It sends the greeting
+// now if atOnce is set, and otherwise in front of the program's first write.
+func (l *Listener) greet(c *Conn, sock *socket, o *offer, atOnce bool) *acceptor {
+	a := &acceptor{Settings: l.Settings, conn: c, socket: &acceptedSocket{socket: sock}, offer: o, decided: make(chan struct{})}
+	a.decide = sync.OnceFunc(func() { close(a.decided) })
+	var random [8 + len(a.secret)]byte
+	_, _ = rand.Read(random[:]) // never fails
+	a.id, a.secret = wire.Uint64(random[:]), link.Secret(random[8:])
+
+	g := greeting{flags: o.flags, id: a.id, secret: a.secret, name: processName(), port: o.port}
+	g.addresses = append([]netip.Addr{addrPort(c.Local).Addr()}, o.fabric...)
+	a.socket.greeting = g.encode()
+	c.role = a
+	c.Stream = stream.New(a.socket, stream.Config{MaxLoan: l.maxLoan(), Lost: c.lost})
+	if atOnce {
+		a.settleBy = c.Opened.Add(l.HandshakeTimeout)
+		c.account.graceUntil = a.settleBy
+	}
+	acceptors.Lock()
+	acceptors.byID[a.id] = a
+	acceptors.Unlock()
+	if atOnce {
+		// An empty socket takes it whole. If it has failed, the program's first call says so.
+		_, _ = sock.Write(a.socket.greeting)
+		a.socket.greeting = nil
+	}
+	return a
+}
+
+func (a *acceptor) isNewest(attempt uint32) bool {
+	for {
+		last := a.attempt.Load()
+		if attempt <= last {
+			return false
+		}
+		if a.attempt.CompareAndSwap(last, attempt) {
+			return true
+		}
+	}
+}
+
+func (a *acceptor) serve(r link.Request) {
+	route := r.Route()
+	err := a.grant(r, route)
+	if err != nil {
+		a.conn.mu.Lock()
+		a.conn.failures[route.Kind] = err
+		a.conn.mu.Unlock()
+	}
+	// After a refusal on shm, the dialer goes on to rdma.
+	if err == nil || route.Kind == link.RDMA || a.offer.flags&offersRDMA == 0 {
+		a.decide()
+	}
+}
+
+var errOffPath = reason.New(reason.Disabled, "the request came to an address that is neither the connection's nor on the fabric")
+
+// grant answers a request, and attaches its lane.
+func (a *acceptor) grant(r link.Request, route link.Route) error {
+	a.serving.Lock()
+	defer a.serving.Unlock()
+	ctx, cancel := context.WithTimeout(context.Background(), a.attemptTimeout())
+	defer cancel()
+	claim, ring := r.Claim(), route.Ring
+	claim.Fixed = claim.Fixed || a.fixed()
+
+	err := a.conn.Refusal()
+	switch {
+	case err == net.ErrClosed, claim.Attempt != a.attempt.Load(): // the dialer has given up on this one
+		err = errUnknown
+	case !a.Allowed[route.Kind]:
+		err = errDisabled
+	case route.Kind == link.RDMA && !a.takesRDMAAt(route.Local):
+		err = errOffPath
+	case route.Kind == link.RDMA:
+		ring = a.pinnedRing(ring)
+	}
+	if err != nil {
+		r.Refuse(err)
+		return err
+	}
+	ticket, err := a.pay(ctx, route.Kind, ring, claim.Busy)
+	if err != nil {
+		r.Refuse(err)
+		return err
+	}
+	lane, err := r.Accept(ctx, a.secret, ring, a.laneOptions(claim.Fixed))
+	if err != nil {
+		ticket.Cancel()
+		return err
+	}
+	return a.conn.attach(lane, ticket, claim)
+}
+
+func (a *acceptor) takesRDMAAt(ip netip.Addr) bool {
+	if a.Fabric.IsSet() {
+		return slices.Contains(a.offer.fabric, ip)
+	}
+	return ip == addrPort(a.conn.Local).Addr()
+}
+
+// await waits until the dialer's first request has been answered, or the dialer has closed.
+func (a *acceptor) await(until time.Time, cancelled <-chan struct{}) {
+	for pause := time.Millisecond; time.Now().Before(until) && !isClosed(a.decided) && !isClosed(cancelled) && !a.socket.hungUp(); pause = min(2*pause, 20*time.Millisecond) {
+		awaitUntil(earlier(until, time.Now().Add(pause)), a.decided, cancelled)
+	}
+	// The dialer may have its answer, and have closed, just before this end has attached the lane.
+	a.serving.Lock()
+	a.serving.Unlock() //nolint:staticcheck // only the waiting matters
+}
+
+func (a *acceptor) settle() { a.await(a.settleBy, nil) }
+
+func (a *acceptor) ownSocket() {}
+
+// closing lets a lane that is on its way arrive, so that both ends see the same
+// link. A dialer that has begun to talk without asking for one gets little time,
+// since it may be waiting for the end of the stream.
+func (a *acceptor) closing() {
+	if !a.settleBy.IsZero() && !isClosed(a.decided) && !a.conn.WillReset() {
+		if a.conn.Counts().Read > 0 {
+			a.await(earlier(a.settleBy, time.Now().Add(greetingWait+greetingTrips*a.socket.roundTrip())), nil)
+		} else {
+			a.settle()
+		}
+	}
+	acceptors.Lock()
+	delete(acceptors.byID, a.id)
+	acceptors.Unlock()
+}
+
+func (a *acceptor) closed() { a.offer.release() }

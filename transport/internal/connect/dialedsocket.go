@@ -1,0 +1,196 @@
+//go:build linux
+
+package connect
+
+import (
+	"io"
+	"net"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/ringlane/ringlane/transport/internal/watch"
+)
+
+// A dialedSocket is a marked dialer's socket. It takes the marks off once the
+// handshake cannot need them any more, and removes the greeting if one comes.
+type dialedSocket struct {
+	*socket
+	saved  callersOptions
+	marked atomic.Bool
+	// due is how long an eager dialer allows for its greeting, and 0 for another.
+	due time.Duration
+	// opened is called once, with the greeting or with nil, when the first bytes or the end have come.
+	opened func(greeting []byte)
+
+	state atomic.Uint32
+	mu    sync.Mutex
+	watch *watch.Watch
+	part  []byte // of the greeting; its capacity is the whole
+	err   error  // what looking for the greeting took from the socket, for the next read
+}
+
+// The states of a dialedSocket.
+const (
+	awaitingFirst = iota
+	sawGreeting
+	sawNoGreeting
+	holdsError
+)
+
+// unmark puts the caller's options back. A listener that defers accept takes the
+// marks from the first data, so that waits until a byte has been written or read.
+func (s *dialedSocket) unmark() {
+	if s.marked.Load() && s.marked.Swap(false) {
+		_ = s.raw.Control(s.saved.restore) // a closed socket needs nothing
+	}
+}
+
+// watchFirst looks for the greeting in the background, so that it never lies
+// unread in the socket of a program that only writes.
+func (s *dialedSocket) watchFirst() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.state.Load() == awaitingFirst {
+		s.watch, _ = watch.Start(s.raw, watch.EachData, func(bool) { s.lookAtFirst() }) // without it, Close still drains
+	}
+}
+
+func (s *dialedSocket) stopWatching() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.watch.Stop()
+}
+
+// lookAtFirst reports whether it is known what the socket began with. It never waits.
+func (s *dialedSocket) lookAtFirst() bool {
+	if s.state.Load() != awaitingFirst {
+		return true
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.state.Load() != awaitingFirst {
+		return true
+	}
+	state := s.takeGreeting()
+	if state == awaitingFirst {
+		return false
+	}
+	s.watch.Stop()
+	s.unmark()
+	if state == sawGreeting {
+		s.opened(s.part)
+	} else {
+		s.opened(nil)
+	}
+	s.part = nil
+	s.state.Store(state)
+	return true
+}
+
+func (s *dialedSocket) takeGreeting() (state uint32) {
+	var n int
+	var err error
+	if s.part == nil {
+		var prefix [greetingPrefix]byte
+		n, err = s.receive(prefix[:], unix.MSG_PEEK)
+		if size := greetingLength(prefix[:n]); size > 0 {
+			s.part = make([]byte, 0, size)
+		} else if n > 0 {
+			return sawNoGreeting
+		}
+	}
+	if s.part != nil {
+		n, err = s.receive(s.part[len(s.part):cap(s.part)], 0)
+		if s.part = s.part[:len(s.part)+n]; len(s.part) == cap(s.part) {
+			return sawGreeting
+		}
+	}
+	switch {
+	case err == nil:
+		return awaitingFirst
+	case err == io.EOF:
+		return sawNoGreeting
+	}
+	s.err = err
+	return holdsError
+}
+
+// heldError returns the socket's error if looking for the greeting took it. The kernel gives it only once.
+func (s *dialedSocket) heldError() error {
+	if s.state.Load() == holdsError && s.state.CompareAndSwap(holdsError, sawNoGreeting) {
+		return s.err
+	}
+	return nil
+}
+
+// awaitFirst waits, until the socket's read deadline, to know what the socket began with.
+func (s *dialedSocket) awaitFirst() error {
+	if s.state.Load() != awaitingFirst {
+		return nil
+	}
+	return s.raw.Read(func(uintptr) bool { return s.lookAtFirst() })
+}
+
+func (s *dialedSocket) Read(p []byte) (int, error) {
+	if err := s.awaitFirst(); err != nil {
+		return 0, err
+	}
+	if err := s.heldError(); err != nil {
+		return 0, err
+	}
+	return s.socket.Read(p)
+}
+
+func (s *dialedSocket) TryRead(p []byte) (int, error) {
+	if !s.lookAtFirst() {
+		return 0, nil
+	}
+	if err := s.heldError(); err != nil {
+		return 0, err
+	}
+	return s.socket.TryRead(p)
+}
+
+func (s *dialedSocket) Write(p []byte) (int, error) {
+	if err := s.heldError(); err != nil {
+		return 0, err
+	}
+	n, err := s.socket.Write(p)
+	if n > 0 {
+		s.unmark()
+	}
+	return n, err
+}
+
+func (s *dialedSocket) WriteBuffers(v *net.Buffers) (int64, error) {
+	if err := s.heldError(); err != nil {
+		return 0, err
+	}
+	n, err := s.socket.WriteBuffers(v)
+	if n > 0 {
+		s.unmark()
+	}
+	return n, err
+}
+
+func (s *dialedSocket) Plain() *net.TCPConn {
+	if s.state.Load() == sawNoGreeting {
+		return s.TCPConn
+	}
+	return nil
+}
+
+func (s *dialedSocket) GreetingDue() time.Duration {
+	if s.state.Load() == awaitingFirst {
+		return s.due
+	}
+	return 0
+}
+
+func (s *dialedSocket) Close() error {
+	s.stopWatching()
+	return s.socket.Close()
+}

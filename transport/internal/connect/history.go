@@ -1,0 +1,217 @@
+//go:build linux
+
+package connect
+
+import (
+	"net/netip"
+	"sync"
+	"time"
+
+	"github.com/ringlane/ringlane/transport/internal/hostnet"
+	"github.com/ringlane/ringlane/transport/internal/reason"
+)
+
+const (
+	// A connection is short if the dialer closes it within shortWithin. After
+	// manyShort of them, new ones to that address get no lane until they are busy
+	// or have lasted for matureAfter. A longer one takes longWeight off the count.
+	shortWithin = 100 * time.Millisecond
+	manyShort   = 16
+	longWeight  = 4
+	matureAfter = time.Second
+
+	// silenceMemory is how long dials do not wait at an address that sent no
+	// greeting, or one that led nowhere.
+	silenceMemory = time.Minute
+	// fullMemory is how long only busy connections try for a lane after a budget was found spent.
+	fullMemory = time.Second
+	// routeMemory is how long the answer to a route lookup is used.
+	routeMemory = 5 * time.Second
+
+	// The time before a failed or lost lane is tried again doubles from minBackoff.
+	minBackoff        = 250 * time.Millisecond
+	maxBackoff        = 8 * time.Second
+	maxStoppedBackoff = time.Minute
+
+	maxRemembered = 16 << 10
+)
+
+// A memo is a bounded map that is safe for concurrent use.
+type memo[K comparable, V any] struct {
+	mu     sync.Mutex
+	values map[K]*V
+}
+
+// get returns the key's value, which is new and zero if the key has been forgotten.
+func (m *memo[K, V]) get(key K) *V {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	v := m.values[key]
+	if v == nil {
+		if m.values == nil || len(m.values) >= maxRemembered {
+			m.values = map[K]*V{}
+		}
+		v = new(V)
+		m.values[key] = v
+	}
+	return v
+}
+
+type cachedRoute struct {
+	sync.Mutex
+	route hostnet.Route
+	until time.Time
+}
+
+var routes memo[netip.Addr, cachedRoute]
+
+// routeTo looks up the route to an address. The answer only decides whether a
+// fast link is tried, so an old one does no harm.
+func routeTo(ip netip.Addr) (hostnet.Route, error) {
+	if ip.IsLoopback() {
+		return hostnet.RouteTo(ip)
+	}
+	c := routes.get(ip)
+	c.Lock()
+	defer c.Unlock()
+	if now := time.Now(); now.After(c.until) {
+		route, err := hostnet.RouteTo(ip)
+		if err != nil {
+			return route, reason.New(reason.Route, "%w", err)
+		}
+		c.route, c.until = route, now.Add(routeMemory)
+	}
+	return c.route, nil
+}
+
+// A history is what dials have learnt about one address.
+type history struct {
+	mu      sync.Mutex
+	shorts  int
+	lastUse time.Time
+
+	silentUntil time.Time // no greeting is to be expected at once
+	slowUntil   time.Time // one will come, but is not worth waiting for
+	alwaysWait  time.Time // until when the listener is known to take no plain TCP
+
+	// What kept the last connection from its lane, and until when others need not try.
+	failures  Failures
+	notBefore time.Time
+	backoff   time.Duration
+	full      bool // a budget was spent, which does not stop a busy connection
+
+	nextPath   int
+	failedPath map[netip.Addr]time.Time
+}
+
+// A historyKey tells a listener of this process from earlier ones on its port.
+type historyKey struct {
+	address  netip.AddrPort
+	listener uint64
+}
+
+var histories memo[historyKey, history]
+
+var errShort = reason.New(reason.Short, "recent connections to this address were short, so this one gets a lane once it is busy or a second old")
+
+// plan says how a new dial begins: whether it asks for a lane at once, and whether Dial waits for that.
+// If it does not ask, the failures may say why.
+func (h *history) plan(now time.Time) (eager, wait bool, why Failures) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if now.Sub(h.lastUse) > silenceMemory {
+		h.shorts = 0
+	}
+	h.lastUse = now
+	if now.Before(h.alwaysWait) {
+		return true, true, why
+	}
+	switch {
+	case now.Before(h.silentUntil):
+		return false, false, h.failures
+	case h.shorts >= manyShort:
+		why.fill(errShort)
+		return false, false, why
+	case now.Before(h.notBefore):
+		return false, false, h.failures
+	}
+	return true, now.After(h.slowUntil), why
+}
+
+// greeted notes that the address has a Ringlane listener.
+func (h *history) greeted(g *greeting, timely bool) (short bool) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	switch {
+	case g.flags&laneForLife != 0:
+		h.alwaysWait = time.Now().Add(silenceMemory)
+	case g.flags&defersAccept != 0:
+		h.silentUntil = time.Now().Add(silenceMemory)
+	default:
+		h.silentUntil, h.alwaysWait = time.Time{}, time.Time{}
+	}
+	if timely {
+		h.slowUntil = time.Time{}
+	}
+	return h.shorts >= manyShort
+}
+
+// remember sets one of the history's times to the end of the memory of a silence.
+func (h *history) remember(until *time.Time) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	*until = time.Now().Add(silenceMemory)
+}
+
+// ended notes how long a connection has lasted.
+func (h *history) ended(age time.Duration) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if age < shortWithin {
+		h.shorts = min(h.shorts+1, 2*manyShort)
+	} else {
+		h.shorts = max(h.shorts-longWeight, 0)
+	}
+}
+
+// admit reports whether a connection may try for a lane now, and otherwise what
+// stopped the last one. While tries fail, it lets one through for each back-off.
+func (h *history) admit(urgent bool) (Failures, bool) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	now := time.Now()
+	if now.Before(h.notBefore) && (!urgent || !h.full) {
+		return h.failures, false
+	}
+	if !h.full && h.backoff > 0 {
+		h.notBefore = now.Add(h.backoff)
+	}
+	return Failures{}, true
+}
+
+// tried notes the outcome of a try for a lane.
+func (h *history) tried(f Failures, o outcome) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	now := time.Now()
+	switch h.failures, h.full = f, o == noRoom; o {
+	case attached:
+		h.notBefore, h.backoff = time.Time{}, 0
+	case noRoom:
+		h.notBefore, h.backoff = now.Add(fullMemory), 0
+	case failed:
+		// Many connections fail together, and must not each double the wait.
+		if now.After(h.notBefore) || h.backoff == 0 {
+			h.backoff = min(max(2*h.backoff, minBackoff), maxBackoff)
+		}
+		h.notBefore = now.Add(h.backoff)
+	case impossible:
+		h.silentUntil = now.Add(silenceMemory)
+	}
+}
+
+func (h *history) isSilent() bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return time.Now().Before(h.silentUntil)
+}
