@@ -24,18 +24,20 @@ func describe(name, help string, labels ...string) *prometheus.Desc {
 }
 
 var (
-	open      = describe("connections_open", "Connections now open.")
-	opened    = describe("connections_total", "Connections dialed or accepted.")
-	read      = describe("read_bytes_total", "Bytes read from streams.")
-	written   = describe("written_bytes_total", "Bytes written to streams.")
-	stalls    = describe("stalls_total", "Writes that found the ring full.")
-	sleeps    = describe("sleeps_total", "Times that a blocked call slept instead of spinning.")
-	locked    = describe("locked_bytes", "Memory now pinned for RDMA devices.")
-	fallbacks = describe("fallbacks_total", "Dials that could not use the link.", "reason")
+	open       = describe("connections_open", "Connections now on the link.")
+	opened     = describe("connections_total", "Connections that have been on the link.")
+	read       = describe("read_bytes_total", "Bytes read from streams.")
+	written    = describe("written_bytes_total", "Bytes written to streams.")
+	stalls     = describe("stalls_total", "Writes that found the ring full.")
+	sleeps     = describe("sleeps_total", "Times that a blocked call slept instead of spinning.")
+	locked     = describe("locked_bytes", "Memory now pinned for RDMA devices.")
+	fallbacks  = describe("fallbacks_total", "Dials that could not use the link.", "reason")
+	arrivals   = describe("arrivals_total", "Moves of a connection onto the link.", "reason")
+	departures = describe("departures_total", "Moves of a connection off the link.", "reason")
 )
 
 func (collector) Describe(descriptions chan<- *prometheus.Desc) {
-	for _, d := range []*prometheus.Desc{open, opened, read, written, stalls, sleeps, locked, fallbacks} {
+	for _, d := range []*prometheus.Desc{open, opened, read, written, stalls, sleeps, locked, fallbacks, arrivals, departures} {
 		descriptions <- d
 	}
 }
@@ -48,8 +50,10 @@ func (collector) Collect(metrics chan<- prometheus.Metric) {
 		for d, n := range map[*prometheus.Desc]uint64{opened: s.Opened, read: s.BytesRead, written: s.BytesWritten, stalls: s.Stalls, sleeps: s.Sleeps} {
 			metrics <- prometheus.MustNewConstMetric(d, prometheus.CounterValue, float64(n), link.String())
 		}
-		for reason, n := range s.Fallbacks {
-			metrics <- prometheus.MustNewConstMetric(fallbacks, prometheus.CounterValue, float64(n), link.String(), string(reason))
+		for d, counts := range map[*prometheus.Desc]map[transport.Reason]uint64{fallbacks: s.Fallbacks, arrivals: s.Arrivals, departures: s.Departures} {
+			for reason, n := range counts {
+				metrics <- prometheus.MustNewConstMetric(d, prometheus.CounterValue, float64(n), link.String(), string(reason))
+			}
 		}
 	}
 }

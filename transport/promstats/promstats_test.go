@@ -2,7 +2,9 @@ package promstats
 
 import (
 	"io"
+	"runtime"
 	"testing"
+	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/testutil"
@@ -64,6 +66,40 @@ func TestCountsTraffic(t *testing.T) {
 	} {
 		if got, ok := after[key]; !ok || got-before[key] != want {
 			t.Errorf("%s went from %v to %v (present: %v), want a rise of %v", key, before[key], got, ok, want)
+		}
+	}
+}
+
+func TestCountsMoves(t *testing.T) {
+	if runtime.GOOS != "linux" {
+		t.Skip("the shm link needs Linux")
+	}
+	before := scrape(t)
+	l, err := transport.Listen("tcp", "127.0.0.1:0")
+	must(t, err)
+	defer l.Close()
+	go func() {
+		if c, err := l.Accept(); err == nil {
+			_, _ = io.Copy(c, c) // the client notices a failure
+			c.Close()
+		}
+	}()
+	c, err := transport.Dial("tcp", l.Addr().String())
+	must(t, err)
+	defer c.Close()
+	must(t, c.SetDeadline(time.Now().Add(time.Minute)))
+	client := c.(*transport.Conn)
+	for b := make([]byte, 1); client.Stats().Moves == 0; {
+		_, err = c.Write(b)
+		must(t, err)
+		_, err = c.Read(b)
+		must(t, err)
+	}
+
+	reason, after := string(client.Moves()[0].Reason), scrape(t)
+	for _, key := range []string{"ringlane_arrivals_total shm " + reason, "ringlane_departures_total tcp " + reason} {
+		if after[key] <= before[key] {
+			t.Errorf("%s did not rise: %v", key, after)
 		}
 	}
 }
