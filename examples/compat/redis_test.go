@@ -5,7 +5,9 @@ package compat
 import (
 	"context"
 	"net"
+	"strconv"
 	"sync"
+	"syscall"
 	"testing"
 
 	"github.com/alicebob/miniredis/v2"
@@ -71,6 +73,22 @@ func (r *redisRig) tenCommands(t *testing.T) {
 	}
 }
 
+// readable reports whether a read would return at once, as a pool finds out.
+func readable(t *testing.T, c net.Conn) (ready bool) {
+	conn, ok := c.(syscall.Conn)
+	if !ok {
+		t.Fatalf("%T is not a syscall.Conn, so a pool cannot check it", c)
+	}
+	raw, err := conn.SyscallConn()
+	must(t, err)
+	must(t, raw.Read(func(fd uintptr) bool {
+		_, _, err := syscall.Recvfrom(int(fd), make([]byte, 1), syscall.MSG_PEEK|syscall.MSG_DONTWAIT)
+		ready = err != syscall.EAGAIN
+		return true
+	}))
+	return ready
+}
+
 func TestRedisPoolKeepsHealthyConnections(t *testing.T) {
 	onEachStack(t, func(t *testing.T, s stack) {
 		r := startRedis(t, s)
@@ -78,6 +96,42 @@ func TestRedisPoolKeepsHealthyConnections(t *testing.T) {
 		r.tenCommands(t)
 		if dialed, _ := r.conns(); len(dialed) != 20 {
 			t.Errorf("the pool dialed %d connections, want 20", len(dialed))
+		}
+	})
+}
+
+func TestRedisPoolDropsDeadConnections(t *testing.T) {
+	onEachStack(t, func(t *testing.T, s stack) {
+		r := startRedis(t, s)
+		r.fillPool(t)
+		dialed, accepted := r.conns()
+		for _, c := range accepted {
+			must(t, c.Close())
+		}
+		for _, c := range dialed {
+			eventually(t, "the server's close arrives", func() bool { return readable(t, c) })
+		}
+		r.tenCommands(t)
+	})
+}
+
+// The client writes 3 MiB of commands before it reads any of the 3 MiB of replies.
+func TestRedisDeepPipeline(t *testing.T) {
+	onEachStack(t, func(t *testing.T, s stack) {
+		const pairs, size = 3000, 1024
+		ctx, values := testContext(t), string(randomBytes(pairs*size))
+		pipeline := startRedis(t, s).Pipeline()
+		var gets []*redis.StringCmd
+		for i := range pairs {
+			pipeline.Set(ctx, strconv.Itoa(i), values[i*size:][:size], 0)
+			gets = append(gets, pipeline.Get(ctx, strconv.Itoa(i)))
+		}
+		_, err := pipeline.Exec(ctx)
+		must(t, err)
+		for i, get := range gets {
+			if get.Val() != values[i*size:][:size] {
+				t.Fatalf("GET %d returned the wrong value", i)
+			}
 		}
 	})
 }
