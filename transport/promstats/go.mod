@@ -4,7 +4,7 @@ go 1.26.0
 
 require (
 	github.com/prometheus/client_golang v1.25.0
-	github.com/ringlane/ringlane v0.0.0-20261225135701-b73cb966e6ee
+	github.com/ringlane/ringlane v0.0.0-20261225140321-6634165f03f3
 )
 
 require (

@@ -3,7 +3,7 @@ module github.com/ringlane/ringlane/verbs/libibverbs
 go 1.26.0
 
 require (
-	github.com/ringlane/ringlane v0.0.0-20261225135701-b73cb966e6ee
+	github.com/ringlane/ringlane v0.0.0-20261225140321-6634165f03f3
 	golang.org/x/sys v0.50.0
 )
 
