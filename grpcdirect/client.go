@@ -115,9 +115,8 @@ func (c *ClientConn) Fallback() error {
 
 // Close ends the calls in flight with the code Canceled, and closes the connections.
 func (c *ClientConn) Close() error {
-	sessions := c.abortSessions()
 	err := c.ClientConn.Close()
-	for _, s := range sessions {
+	for _, s := range c.abortSessions() {
 		<-s.gone
 	}
 	return err

@@ -66,8 +66,8 @@ func (c *lazyContext) real() context.Context {
 func (c *lazyContext) end() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.ended.Store(true)
 	if made := c.made.Load(); made != nil {
 		made.fire()
 	}
+	c.ended.Store(true) // last, so that whoever sees it also gets an error from Err
 }

@@ -16,11 +16,13 @@ import (
 	"time"
 
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/keepalive"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/peer"
 	"google.golang.org/grpc/stats"
+	"google.golang.org/grpc/status"
 
 	"github.com/ringlane/ringlane/grpcdirect/internal/wire"
 )
@@ -248,10 +250,7 @@ func (s *serverSession) open(id uint32, payload []byte) error {
 	if limit := s.server.config.maxStreams; s.slots >= limit {
 		return fmt.Errorf("the client opened more than %d calls at once", limit)
 	}
-	info, err := s.describe(payload[wire.TimeoutSize:])
-	if err != nil {
-		return err
-	}
+	info := s.describe(payload[wire.TimeoutSize:])
 	st := &serverStream{s: s, info: info, refused: s.refusing, timed: s.calls%timeEvery == 0}
 	st.server = st
 	st.lazy.values = grpc.NewContextWithServerTransportStream(info.ctx, (*transportStream)(st))
@@ -267,16 +266,16 @@ func (s *serverSession) open(id uint32, payload []byte) error {
 }
 
 // describe decodes a call, unless the last call of that method was the same.
-func (s *serverSession) describe(encoded []byte) (*callInfo, error) {
+func (s *serverSession) describe(encoded []byte) *callInfo {
 	m := s.server.methods[string(wire.PeekMethod(encoded))]
 	last := s.lastCall[m]
 	if last != nil && last.encoded == string(encoded) {
-		return last, nil
+		return last
 	}
 	info := &callInfo{encoded: string(encoded), method: m, codec: s.server.config.codec}
 	call, err := wire.ParseCall(info.encoded, s.limits.maxFields)
 	if err != nil {
-		return nil, err
+		return &callInfo{err: status.Errorf(codes.Internal, "grpcdirect: %v", err), ctx: s.ctx}
 	}
 	if info.name = call.Method; m == nil {
 		info.method, info.err = s.server.unregistered(call.Method)
@@ -296,5 +295,5 @@ func (s *serverSession) describe(encoded []byte) (*callInfo, error) {
 	info.md[":authority"], info.md["content-type"], info.md["user-agent"] = values[0:1:1], values[1:2:2], values[2:]
 	delete(info.md, "host") // as in HTTP/2, where the authority replaces it
 	info.ctx = metadata.NewIncomingContext(s.ctx, info.md)
-	return info, nil
+	return info
 }

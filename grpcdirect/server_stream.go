@@ -78,6 +78,9 @@ func (st *serverStream) admitCall(began time.Time) error {
 	if st.refused {
 		return errRetired
 	}
+	if info.md == nil { // it could not be decoded
+		return info.err
+	}
 	if config.tap != nil {
 		ctx, err := config.tap(st.ctx, &tap.Info{FullMethodName: info.name, Header: info.md.Copy()})
 		if _, isStatus := status.FromError(err); !isStatus {

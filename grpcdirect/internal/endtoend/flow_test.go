@@ -214,6 +214,30 @@ func TestMaxConcurrentStreams(t *testing.T) {
 	callers.Wait()
 }
 
+// TestCancellationIsNeverAMessage cancels calls whose handlers are busy receiving.
+func TestCancellationIsNeverAMessage(t *testing.T) {
+	noLeaks(t)
+	ended := make(chan error)
+	c, _ := rig{}.start(t, &service{duplex: func(stream duplexServer) error {
+		for {
+			if r, err := stream.Recv(); err != nil || r.GetPayload() == nil {
+				ended <- err
+				return nil
+			}
+		}
+	}})
+	for i := range 200 {
+		ctx, cancel := context.WithCancel(context.Background())
+		stream := must(c.FullDuplexCall(ctx))
+		for range i {
+			check(t, stream.Send(&pb.StreamingOutputCallRequest{Payload: payload(1)}))
+		}
+		cancel()
+		check(t, stream.CloseSend())
+		wantStatus(t, receive(t, ended), codes.Canceled, "")
+	}
+}
+
 // A freezer is a listener whose connections can stop moving, as if their process had been stopped.
 type freezer struct {
 	net.Listener

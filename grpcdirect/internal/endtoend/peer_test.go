@@ -138,10 +138,6 @@ func brokenClients() map[string][]byte {
 		"unknown type":           frame(99, 0, 1, nil),
 		"a server's frame":       frame(wire.End, 0, 1, nil),
 		"header over the limit":  wire.Header{Type: wire.Open, Stream: 1, Length: 1 << 31}.Append(nil),
-		"too many values":        open(1, "UnaryCall", metadata.MD{"k": make([]string, 1000)}),
-		"reserved key":           bytes.Replace(open(1, "UnaryCall", metadata.Pairs("xauthority", "v")), []byte("xauth"), []byte(":auth"), 1),
-		"line break in a value":  open(1, "UnaryCall", metadata.Pairs("k", "a\nb")),
-		"truncated call":         frame(wire.Open, 0, 1, append(make([]byte, wire.TimeoutSize), 100)),
 		"call on the tunnel":     open(0, "UnaryCall", nil),
 		"stream opened twice":    slices.Concat(stream, stream),
 		"part without a start":   slices.Concat(stream, frame(wire.Part, 0, 1, []byte("x"))),
@@ -169,6 +165,48 @@ func TestBrokenClientLosesOnlyItsConnection(t *testing.T) {
 		_, _ = conn.Write(frames) // the server may close before the last of them
 		if _, err := io.Copy(io.Discard, r); errors.Is(err, os.ErrDeadlineExceeded) || !c.call(t) {
 			t.Errorf("%s: %v", name, err)
+		}
+	}
+}
+
+func TestMalformedCallFailsAlone(t *testing.T) {
+	noLeaks(t)
+	c, _ := rig{server: smallLimits}.start(t, &service{})
+	conn := must(net.Dial("tcp", c.conn.Target()))
+	r := greet(t, conn, testHello)
+	for want, frames := range map[string][]byte{
+		"larger than the limit": open(1, "UnaryCall", metadata.MD{"k": make([]string, 1000)}),
+		"reserved key":          bytes.Replace(open(1, "UnaryCall", metadata.Pairs("xauthority", "v")), []byte("xauth"), []byte(":auth"), 1),
+		"control character":     open(1, "UnaryCall", metadata.Pairs("k", "a\nb")),
+		"runs past the end":     frame(wire.Open, 0, 1, append(make([]byte, wire.TimeoutSize), 100)),
+	} {
+		must(conn.Write(frames))
+		if end := must(wire.ParseStatus(must(awaitFrame(r, wire.End)), 1000)); codes.Code(end.Code) != codes.Internal || !strings.Contains(end.Message, want) {
+			t.Errorf("got %+v, want %q", end, want)
+		}
+	}
+	stream := must(c.FullDuplexCall(testContext(t)))
+	wantStatus(t, c.conn.Invoke(testContext(t), "/line\n/break", &pb.Empty{}, &pb.Empty{}), codes.Internal, "control character")
+	check(t, roundTrip(stream, 10))
+}
+
+// TestClientThatDoesNotRead opens calls without end. Their replies must not pile up.
+func TestClientThatDoesNotRead(t *testing.T) {
+	noLeaks(t)
+	var served atomic.Int32
+	l := bufconn.Listen(1 << 12)
+	rig{server: smallLimits}.serveOn(t, l, &service{unary: func(context.Context, *pb.SimpleRequest) error {
+		served.Add(1)
+		return status.Error(codes.Aborted, strings.Repeat("x", 10_000))
+	}})
+	conn := must(l.Dial())
+	greet(t, conn, testHello)
+	for id := uint32(1); ; id++ {
+		if _, err := conn.Write(slices.Concat(open(id, "UnaryCall", nil), frame(wire.Message, wire.Last, id, nil))); err != nil {
+			break
+		}
+		if n := served.Load(); n > 100 {
+			t.Fatalf("%d calls were served, and none of their replies read", n)
 		}
 	}
 }
