@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 
 	"github.com/ringlane/ringlane/grpcdirect/internal/wire"
+	"github.com/ringlane/ringlane/transport"
 )
 
 const (
@@ -214,7 +215,11 @@ func (b *batch) writeTo(conn net.Conn) (err error) {
 	if from < len(b.frames) {
 		buffers = append(buffers, b.frames[from:])
 	}
-	_, err = buffers.WriteTo(conn)
+	if ours, ok := conn.(*transport.Conn); ok {
+		_, err = ours.WriteBuffers(&buffers)
+	} else {
+		_, err = buffers.WriteTo(conn)
+	}
 	for _, p := range b.parts {
 		if p.owner != nil {
 			p.owner.free()

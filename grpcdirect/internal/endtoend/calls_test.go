@@ -139,9 +139,9 @@ func (r *recorder) HandleRPC(ctx context.Context, event stats.RPCStats) {
 	case *stats.OutHeader:
 		detail = fmt.Sprint(e.FullMethod, e.RemoteAddr != nil, describeMD(e.Header))
 	case *stats.InPayload:
-		detail = fmt.Sprintf("%T %d", e.Payload, e.Length)
+		detail = fmt.Sprintf("%T %v", e.Payload, e.Length == proto.Size(e.Payload.(proto.Message)))
 	case *stats.OutPayload:
-		detail = fmt.Sprintf("%T %d", e.Payload, e.Length)
+		detail = fmt.Sprintf("%T %v", e.Payload, e.Length == proto.Size(e.Payload.(proto.Message)))
 	case *stats.InTrailer:
 		detail = describeMD(e.Trailer)
 	case *stats.OutTrailer:
@@ -177,9 +177,10 @@ func TestStatsHandlers(t *testing.T) {
 		c.conn.Close()
 		for _, side := range []*recorder{&onClient, &onServer} {
 			eventually(t, "the connection has ended", func() bool { return strings.Contains(strings.Join(side.read(), ""), "ConnEnd") })
-			// grpc-go's order varies from run to run, and the last reply's size says which path it took.
+			// grpc-go's order varies from run to run. So do its client's events for an
+			// unknown method, whose status may overtake the request.
 			for _, line := range slices.Sorted(slices.Values(side.read())) {
-				if !strings.Contains(line, "SimpleResponse") && !strings.Contains(line, "Payload true <nil> *grpc_testing.Empty") {
+				if side == &onServer || !strings.HasPrefix(line, "/no/such") {
 					j.note(line)
 				}
 			}
