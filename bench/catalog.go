@@ -72,6 +72,11 @@ var tests = []test{
 	{name: "dgram-latency", about: "datagram round trips", size: 64, datagrams: true, paced: true, single: true, driver: driver{datagramLatencyClient, datagramServer}},
 	{name: "dgram-rate", about: "one-way datagrams that arrive, in batches where the link has them", size: 64, datagrams: true, single: true, driver: driver{datagramRateClient, datagramServer}},
 	{name: "fanout", about: "multicast messages that each pubsub subscriber gets, repairs included", size: 64, datagrams: true, conns: []int{3}, drops: []float64{0, 0.01}, driver: driver{fanoutClient, fanoutServer}},
+	{name: "pubsub-latency", about: "round trips through two topics; this host", size: 64, single: true, driver: pubsubDriver(ringlanePubsub)},
+	{name: "pubsub-rate", about: "small messages to lossless subscribers that read every byte; this host", size: 64, conns: []int{1, 3}, driver: pubsubDriver(ringlanePubsub)},
+	{name: "pubsub-large", about: "the same, with large messages built in place", size: 1 << 20, conns: []int{3}, driver: pubsubDriver(ringlanePubsub)},
+	{name: "pubsub-cpu", about: "the same, counting only the publisher's CPU time", size: 64, conns: []int{1, 16}, paced: true, paces: []int{0, 100_000}, driver: pubsubDriver(ringlanePubsub)},
+	{name: "pubsub-idle", about: "CPU time of an idle publisher and its subscribers; this host", size: 64, conns: []int{100}, duration: 5 * time.Second, driver: pubsubDriver(ringlanePubsub)},
 }
 
 var links = []link{
@@ -85,6 +90,8 @@ var links = []link{
 	{name: "perftest", about: "raw RDMA writes, by ib_write_lat and ib_write_bw", optional: true, rdma: true, rival: perftestDrivers, version: debianVersion("perftest")},
 	{name: "rsockets", about: "librdmacm's stream sockets, by rstream", optional: true, rdma: true, rival: rsocketsDrivers, version: debianVersion("librdmacm1")},
 	{name: "bare-tcp", about: "the limit for read and write on tcp: a one-way stream of package net", optional: true, rival: map[string]driver{"read": bareTCP, "write": bareTCP}},
+	{name: "iceoryx", about: "iceoryx with polling subscribers, for the pubsub tests", optional: true, rival: pubsubRival(iceoryxPubsub), version: debianVersion("iceoryx")},
+	{name: "nats", about: "nats-server and its C client, for the pubsub tests", optional: true, rival: pubsubRival(natsPubsub), version: debianVersion("nats-server")},
 	{name: "net-unix", about: "package net over a Unix socket"},
 	{name: "net-tcp", about: "package net over TCP"},
 	{name: "ud", about: "Ringlane datagrams over RDMA", datagrams: true, rdma: true},
@@ -134,6 +141,9 @@ func (s spec) link() link { return links[slices.Index(linkNames(), s.Link)] }
 func (s spec) driver() (driver, bool) {
 	if !slices.Contains(testNames(), s.Test) || !slices.Contains(linkNames(), s.Link) {
 		return driver{}, false
+	}
+	if _, ok := pubsubWorks[s.Test]; ok {
+		return s.pubsubDriver()
 	}
 	if rival := s.link().rival; rival != nil {
 		d, ok := rival[s.Test]

@@ -26,6 +26,8 @@ type venue struct {
 	Unicast   bool    // by Bind and Connect
 	Interface string  // of a datagram network
 	Loss      float64 // the share of datagrams that each end drops
+
+	PeerLifetime time.Duration
 }
 
 // A mode makes a new venue for each test.
@@ -79,7 +81,7 @@ func (c lossy) ReadFrom(b []byte) (int, net.Addr, error) {
 }
 
 func (v venue) configure(cfg *transport.PacketConfig) (err error) {
-	if v.Interface != "" {
+	if cfg.PeerLifetime = v.PeerLifetime; v.Interface != "" {
 		cfg.Interface, err = net.InterfaceByName(v.Interface)
 	}
 	return err
@@ -165,14 +167,18 @@ type errand struct {
 	Name     string
 }
 
+func (e errand) cmd(t *testing.T, role proctest.Role) proctest.Cmd {
+	argument, err := json.Marshal(e)
+	check(t, err)
+	return role.Cmd(string(argument))
+}
+
 // start runs a role in another process, which in the lab is on the other host unless it
 // must bind this host's address. It returns when the role is ready.
 func (e errand) start(t *testing.T, role proctest.Role) *proctest.Proc {
 	t.Helper()
-	argument, err := json.Marshal(e)
-	check(t, err)
 	var p *proctest.Proc
-	if cmd := role.Cmd(string(argument)); labtest.In() && (role != publisherRole || !e.Unicast) {
+	if cmd := e.cmd(t, role); labtest.In() && (role != publisherRole || !e.Unicast) {
 		p = labtest.Peer.Start(t, labtest.Unprivileged(cmd))
 	} else {
 		p = proctest.Start(t, cmd)

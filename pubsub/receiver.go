@@ -127,9 +127,10 @@ func (s *receiver) take(ctx context.Context) error {
 			if c.next.From = st.addr; st.lastLoss == c.item.loss {
 				st.lastLoss = nil // it is the caller's now, and must not grow
 			}
-			if s.used -= c.item.cost(); len(s.waiting) > 0 {
-				s.relieve(s.age())
-			}
+			now := s.age()
+			s.used -= c.item.cost()
+			s.moved(st, now)
+			s.relieve(now)
 		}
 		err := s.err
 		s.mu.Unlock()

@@ -35,6 +35,7 @@ type request struct {
 type reporting struct {
 	due      time.Duration
 	interval time.Duration
+	taken    uint64 // stream.taken at the last report
 	mark     uint64 // what progress was last judged by
 	progress uint64
 }
@@ -253,13 +254,19 @@ func (s *receiver) addReport(out *outgoings, to peer, publisher uint64, st *stre
 func (st *stream) nextReport(now time.Duration) {
 	r := &st.report
 	r.interval = min(max(2*r.interval, firstReport), idleReport)
-	switch {
-	case st.closing:
+	r.due = now + r.interval
+	if taken := st.taken.Load(); st.closing {
 		r.due = now + forever
-	case st.enqueued != st.taken.Load() || st.missing():
-		r.due = now + min(r.interval, busyReport)
-	default:
-		r.due = now + r.interval
+	} else if taken != r.taken { // Receive may be in the middle of a datagram
+		r.taken, r.due = taken, min(r.due, now+busyReport)
+	}
+}
+
+// moved brings the next report forward, since the stream's lag is changing.
+func (s *receiver) moved(st *stream, now time.Duration) {
+	if st.tracks && st.report.due > now+busyReport {
+		st.report.due = now + busyReport
+		s.wakeAt(st.report.due, now)
 	}
 }
 

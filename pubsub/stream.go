@@ -120,7 +120,7 @@ func (s *receiver) settle(st *stream, next uint64, now time.Duration) {
 	}
 	if st.next != next {
 		st.advanced = now
-		st.report.due = min(st.report.due, now+busyReport)
+		s.moved(st, now)
 	}
 	s.schedule(st, now)
 }

@@ -60,6 +60,20 @@ func TestUDSubscriberThatDoesNotAnswer(t *testing.T) {
 	await(t, "writes to resume", func() bool { return errors.Join(p.Publish("t", nil), p.Flush()) == nil })
 }
 
+// Each look-up can be lost too, so a lifetime this short must not bring one for each request.
+func TestLabShortPeerLifetime(t *testing.T) {
+	labtest.Need(t)
+	labtest.Self.Netem(t, "loss 5%")
+	v := labModes[0].venue(t)
+	v.PeerLifetime = time.Nanosecond
+	labtest.Peer.Netem(t, "loss 5%")
+	s := errand{venue: v, Count: 3 * lap}.start(t, subscriberRole)
+	check(t, publish(v.publisher(t, pubsub.PublisherConfig{History: 1 << 20}), 0, 3*lap, mixed))
+	if got, repaired := outcome(t, s); got.lost > 0 || repaired == 0 {
+		t.Errorf("%+v after %d repairs", got, repaired)
+	}
+}
+
 const labGroup = "239.255.74.3:7400"
 
 // subscribers runs three on a network, and prints how a number of messages fared with each.

@@ -51,6 +51,10 @@ func FuzzParse(f *testing.F) {
 	f.Add(sample(f))
 	piece, _ := AppendPiece((&Header{Kind: Fragment}).Append(make([]byte, 0, 90)), "t", make([]byte, 100), 0)
 	f.Add(piece)
+	whole := View(piece)
+	f.Add(whole.AppendPart(nil, 0))
+	f.Add(AppendChallenge((&Header{Kind: Challenge}).Append(nil), 1, 2))
+	f.Add(new(Report).Append((&Header{Kind: Join}).Append(nil)))
 	f.Add(AppendOldest((&Header{Kind: Status, Sequence: 5}).Append(nil), 3))
 	f.Add(AppendRange((&Header{Kind: Nak, Count: 1}).Append(nil), 1<<64-1, 3))
 	f.Fuzz(func(t *testing.T, b []byte) {
@@ -79,6 +83,15 @@ func FuzzParse(f *testing.F) {
 				first, end := d.Range(i)
 				ok = ok && first <= end
 			}
+			_, _ = d.Report()
+		case Join:
+			_, reported := d.Report()
+			ok = ok && reported == (len(d.Body) >= reportSize)
+		case Challenge:
+			_, _ = d.Challenge()
+		case Part:
+			whole := new(Joiner).Add(&d)
+			ok = ok && (whole == nil || whole.Kind <= Fragment && len(whole.Body) <= PartSize)
 		default:
 		}
 		if !ok {

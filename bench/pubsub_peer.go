@@ -1,0 +1,187 @@
+//go:build linux
+
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"net"
+	"os"
+	"strconv"
+	"time"
+
+	"github.com/ringlane/ringlane/bench/internal/histogram"
+	"github.com/ringlane/ringlane/pubsub"
+)
+
+// This file is one process of a pubsub test on Ringlane, and peers/peer.c is the same for the rivals.
+//
+// Each prints a line when it is ready. The leader then reads durations in nanoseconds. For each it
+// publishes for that long, and prints the count and four percentiles of the round trips. Each follower
+// prints its count when the phase has ended. A message's first byte is its kind, and the rest are zero.
+// The publisher writes every byte, and subscribers read every byte.
+
+const (
+	ordinaryMessage = 1 + iota
+	phaseEndMessage
+	quitMessage
+)
+
+const (
+	peerCommand = "pubsub-peer"
+	// inPlaceFrom is the size from which messages are built in place.
+	inPlaceFrom = 4096
+)
+
+// A peer has none of the flags of the other commands, and is started only by bench itself.
+func init() {
+	if len(os.Args) != 9 || os.Args[1] != peerCommand {
+		return
+	}
+	if err := runPubsubPeer(os.Args[2:]); err != nil {
+		fmt.Fprintln(os.Stderr, err)
+		os.Exit(1)
+	}
+	os.Exit(0)
+}
+
+// ringlanePubsub is the pubsubSystem of the links shm and udp.
+func ringlanePubsub(tr *troupe) (command []string, address string, err error) {
+	self, err := os.Executable()
+	address = fmt.Sprintf("bench-%d-", rand.Uint32())
+	if tr.Link == "udp" { // a port below the ephemeral ones, to which a peer adds a digit
+		address = fmt.Sprintf("239.255.76.%d:%d", 1+rand.IntN(254), 2000+rand.IntN(1000))
+	}
+	return []string{self, peerCommand, tr.Link, strconv.Itoa(tr.Pace)}, address, err
+}
+
+type pubsubPeer struct {
+	pub     *pubsub.Publisher
+	sub     *pubsub.Subscriber
+	message []byte
+	pace    int
+	echoed  bool
+}
+
+func runPubsubPeer(args []string) error {
+	network, leads, address := args[0], args[2] == "lead", args[3]
+	pace, err1 := strconv.Atoi(args[1])
+	size, err2 := strconv.Atoi(args[4])
+	subscribers, err3 := strconv.Atoi(args[5])
+	lo, err4 := net.InterfaceByName("lo")
+	err := errors.Join(err1, err2, err3, err4)
+	if err != nil {
+		return err
+	}
+	p := &pubsubPeer{message: make([]byte, size), pace: pace, echoed: args[6] == "1"}
+	out, in := address+"0", address+"1"
+	if !leads {
+		out, in = in, out
+	}
+	if !leads || p.echoed {
+		cfg := pubsub.SubscriberConfig{Lossless: true}
+		cfg.Packet.Interface = lo
+		if p.sub, err = pubsub.Listen(network, in, &cfg, topic); err != nil {
+			return err
+		}
+		defer p.sub.Close()
+	}
+	if leads || p.echoed {
+		cfg := pubsub.PublisherConfig{MaxStall: patience, Linger: -1}
+		cfg.Packet.Interface = lo
+		if p.pub, err = pubsub.Dial(network, out, &cfg); err != nil {
+			return err
+		}
+		defer p.pub.Close()
+		if err := p.pub.WaitForSubscribers(context.Background(), subscribers); err != nil {
+			return err
+		}
+	}
+	fmt.Println("ready")
+	if !leads {
+		return p.follow()
+	}
+	for {
+		var duration time.Duration
+		if _, err := fmt.Scan(&duration); err != nil {
+			return p.put(quitMessage)
+		}
+		if err := p.lead(duration); err != nil {
+			return err
+		}
+	}
+}
+
+func (p *pubsubPeer) put(kind byte) error {
+	if len(p.message) < inPlaceFrom {
+		p.message[0] = kind
+		return p.pub.Publish(topic, p.message)
+	}
+	return p.pub.PublishFunc(topic, len(p.message), func(b []byte) (int, error) {
+		clear(b)
+		b[0] = kind
+		return len(b), nil
+	})
+}
+
+func (p *pubsubPeer) get() (kind byte, err error) {
+	m, err := p.sub.Receive(context.Background())
+	if err != nil {
+		return 0, err
+	}
+	if len(m.Data) != len(p.message) || zeros(m.Data) != uint64(len(m.Data)-1) {
+		return 0, errCorrupt
+	}
+	return m.Data[0], nil
+}
+
+func (p *pubsubPeer) lead(duration time.Duration) error {
+	var times histogram.Histogram
+	var sent int64
+	for start, last := time.Now(), time.Duration(0); sent == 0 || last < duration; sent++ {
+		if err := p.put(ordinaryMessage); err != nil {
+			return err
+		}
+		switch {
+		case p.echoed:
+			if _, err := p.get(); err != nil {
+				return err
+			}
+			now := time.Since(start)
+			times.Record(now - last)
+			last = now
+		case p.pace > 0:
+			// Go's timers take a millisecond, so a fast pace comes in bursts.
+			if due := time.Duration(float64(sent+1) / float64(p.pace) * float64(time.Second)); due > last {
+				time.Sleep(due - time.Since(start))
+				last = time.Since(start)
+			}
+		case len(p.message) >= inPlaceFrom || sent%256 == 0:
+			last = time.Since(start)
+		}
+	}
+	if err := p.put(phaseEndMessage); err != nil {
+		return err
+	}
+	fmt.Println(sent, int64(times.Quantile(0.5)), int64(times.Quantile(0.99)), int64(times.Quantile(0.999)), int64(times.Max()))
+	return nil
+}
+
+func (p *pubsubPeer) follow() error {
+	for received := 0; ; received++ {
+		kind, err := p.get()
+		switch {
+		case err != nil || kind == quitMessage:
+			return err
+		case kind == phaseEndMessage:
+			fmt.Println(received)
+			received = -1
+		case p.echoed:
+			if err := p.put(ordinaryMessage); err != nil {
+				return err
+			}
+		}
+	}
+}
