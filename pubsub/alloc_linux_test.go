@@ -59,7 +59,7 @@ func TestAllocNoneForWakingAndStalling(t *testing.T) {
 		check(t, <-got)
 	})
 	check(t, s.Close())
-	if <-got; allocs != 0 || p.Stats().Stalls == 0 {
-		t.Errorf("%v allocations; %+v", allocs, p.Stats())
+	if err := <-got; err == nil || allocs != 0 || p.Stats().Stalls == 0 {
+		t.Errorf("%v allocations, and then %v; %+v", allocs, err, p.Stats())
 	}
 }

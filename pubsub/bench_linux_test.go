@@ -63,6 +63,22 @@ func pubsubRate(b *testing.B, p *pubsub.Publisher, s *pubsub.Subscriber, count i
 	return float64(count) / time.Since(start).Seconds()
 }
 
+// BenchmarkShm publishes 64-byte messages and receives them in one goroutine, which shows
+// the cost of the two calls without that of moving cache lines between cores.
+func BenchmarkShm(b *testing.B) {
+	v, message := shmName(b), make([]byte, 64)
+	s, p := v.subscriber(b, pubsub.SubscriberConfig{}, "t"), v.publisher(b, pubsub.PublisherConfig{History: 1 << 20})
+	for i := 1; b.Loop(); i++ {
+		err := p.Publish("t", message)
+		for n := 0; i%1000 == 0 && n < 1000 && err == nil; n++ {
+			_, err = s.Receive(context.Background())
+		}
+		if err != nil {
+			b.Fatal(err)
+		}
+	}
+}
+
 // BenchmarkAgainstPlainUDP runs the two in turn and reports medians, with the
 // datagrams that loopback allows and with those that ordinary Ethernet does.
 func BenchmarkAgainstPlainUDP(b *testing.B) {

@@ -45,8 +45,8 @@ func (s *receiver) streamOf(d *wire.Datagram, from peer, now time.Duration) *str
 	// since then may be lost. If the publisher is younger than that, it is wanted
 	// from 0. Otherwise only the publisher knows where it stood at that age. A
 	// delay on the way makes the age too early, which is the harmless direction.
+	st.replaying = s.cfg.Replay && d.Sequence > 0
 	if age := d.Age - (now - horizon); age > 0 && d.Sequence > 0 {
-		st.replaying = s.cfg.Replay
 		st.tally.skipPast(d)
 		// A publisher of the first release cannot be asked for its oldest datagram, but
 		// tells it to whoever asks for an older one.

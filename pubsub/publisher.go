@@ -182,6 +182,7 @@ func (p *Publisher) fail(err error) {
 	if p.err == nil {
 		p.err = fmt.Errorf("pubsub: %w", err)
 		p.changed.Broadcast()
+		p.roster.wakeWaiters()
 	}
 }
 

@@ -85,7 +85,13 @@ func (r *roster) remove(m *member) {
 }
 
 func (r *roster) welcome(m *member) {
-	if m.present = true; r.arrival != nil {
+	m.present = true
+	r.wakeWaiters()
+}
+
+// wakeWaiters makes pending calls of WaitForSubscribers look again.
+func (r *roster) wakeWaiters() {
+	if r.arrival != nil {
 		close(r.arrival)
 		r.arrival = nil
 	}

@@ -303,7 +303,7 @@ func (s *receiver) lose(st *stream, end uint64, cause Cause) {
 		return
 	}
 	s.dropPartial(st)
-	if st.replaying && (cause == Expired || cause == Dropped) {
+	if older := st.started < s.horizon; st.replaying && older && (cause == Expired || cause == Dropped) {
 		st.nextMessage = end
 	} else {
 		s.reportLoss(st, end-st.nextMessage, cause)

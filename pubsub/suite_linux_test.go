@@ -225,9 +225,12 @@ func testLateJoiners(t *testing.T, v venue) {
 	check(t, p.WaitForSubscribers(patient(t), 3))
 
 	check(t, publish(p, 2*lap, 2*lap+1, mixed))
-	for m := receiveMessage(t, live); m.Sequence != 2*lap; m = receiveMessage(t, live) {
-		if v.Network == "shm" { // elsewhere a delayed first datagram widens the join
-			t.Fatalf("a subscriber without Replay got number %d", m.Sequence)
+	for ctx := patient(t); ; {
+		m, err := live.Receive(ctx)
+		if err == nil && m.Sequence == 2*lap {
+			break
+		} else if v.Network == "shm" || ctx.Err() != nil { // elsewhere a delayed first datagram widens the join
+			t.Fatalf("a subscriber without Replay got number %d, %v", m.Sequence, err)
 		}
 	}
 	wait := background(t, p, 2*lap+1, 4*lap)

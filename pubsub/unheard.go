@@ -18,6 +18,8 @@ const (
 	auditEvery = 250 * time.Millisecond
 	// auditDelay gives the known publishers time to be heard again.
 	auditDelay = time.Second
+	// longestAudit ends the wait for a queue that goes on overflowing.
+	longestAudit = 10 * time.Second
 	// leastRun is fewer datagrams than the shortest run of a publisher sends.
 	leastRun = 3
 )
@@ -54,7 +56,8 @@ type audit struct {
 	sampled             time.Duration // when the next two were last read
 	dropsThen, missThen int64
 	pausedAt, resumedAt time.Duration // of the pause in hand; resumedAt is 0 if there is none
-	drops               int64         // since dropsThen, once auditDelay has passed; until then -1
+	drops               int64         // since dropsThen
+	droppedAt           time.Duration // when that last changed
 
 	nobody stream // stands in for the publishers that were not heard
 }
@@ -69,22 +72,32 @@ func (s *receiver) checkUnheard(now, late time.Duration) {
 		if a.resumedAt == 0 {
 			a.pausedAt = now - late - auditEvery
 		}
-		a.resumedAt, a.drops = now, -1
+		a.resumedAt, a.droppedAt, a.drops = now, now, -1
 	case a.resumedAt == 0:
 		if now-a.sampled >= auditEvery/2 {
 			a.sampled, a.dropsThen, a.missThen = now, int64(c.Stats().Overflows), a.missed
 		}
-	case now-a.resumedAt < auditDelay:
-	case a.drops < 0:
-		a.drops = int64(c.Stats().Overflows) - a.dropsThen
-	case now-a.resumedAt >= 2*auditDelay: // by now, later datagrams have revealed those drops
-		unexplained := a.drops-max(a.missed-a.missThen, 0) >= leastRun
-		if s.conn.isUD() { // a device says only that its queue was full
-			unexplained = a.drops > 0 && s.vanishedSince(a.pausedAt, a.resumedAt+auditDelay)
-		}
-		if a.resumedAt = 0; unexplained {
-			s.reportLoss(&a.nobody, 0, Unheard)
-		}
+	default:
+		s.judgePause(now, int64(c.Stats().Overflows)-a.dropsThen)
+	}
+}
+
+// judgePause waits until the kernel has stopped dropping, and later datagrams have revealed
+// the drops. Then it reports any that the known publishers do not explain.
+func (s *receiver) judgePause(now time.Duration, drops int64) {
+	a := &s.audit
+	if drops != a.drops && now-a.resumedAt < longestAudit {
+		a.drops, a.droppedAt = drops, now
+	}
+	if now-a.droppedAt < auditDelay {
+		return
+	}
+	unexplained := a.drops-max(a.missed-a.missThen, 0) >= leastRun
+	if s.conn.isUD() { // a device says only that its queue was full
+		unexplained = a.drops > 0 && s.vanishedSince(a.pausedAt, a.droppedAt)
+	}
+	if a.resumedAt = 0; unexplained {
+		s.reportLoss(&a.nobody, 0, Unheard)
 	}
 }
 

@@ -33,12 +33,20 @@ func wantLines(t *testing.T, output string, lines ...string) {
 }
 
 func TestOneHost(t *testing.T) {
-	group := fmt.Sprint("239.255.74.0:", 10000+rand.IntN(20000))
-	wantLines(t, proctest.Run(t, program.Cmd("-count", "3000", "-group", group)),
-		"publisher: 3000 quotes",
-		`subscriber to ACME: 1000 quotes, 0 lost, the last "ACME 109.97"`,
-		"subscriber to GLOBEX,INITECH: 2000 quotes, 0 lost",
-		"subscriber to *: 3000 quotes, 0 lost")
+	port := fmt.Sprint(":", 10000+rand.IntN(20000))
+	for _, flags := range [][]string{
+		{"-group", "239.255.74.0" + port},
+		{"-unicast", "127.74.0.1" + port, "-replay"},
+		{"-network", "shm", "-name", t.TempDir(), "-lossless", "-rate", "0"},
+	} {
+		flags = append(flags, "-count", "3000", "-prefix", "md.eq.", "-patterns", "*.*.ACME, md.*.GLOBEX")
+		wantLines(t, proctest.Run(t, program.Cmd(flags...)),
+			"publisher: 3000 quotes",
+			`subscriber to ACME: 1000 quotes, 0 lost, the last "ACME 109.97"`,
+			"subscriber to GLOBEX,INITECH: 2000 quotes, 0 lost",
+			"subscriber to *: 3000 quotes, 0 lost",
+			"md.*.GLOBEX: 2000 quotes, 0 lost")
+	}
 }
 
 func TestLabTwoHosts(t *testing.T) {

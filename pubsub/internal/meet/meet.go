@@ -53,7 +53,7 @@ type Place struct {
 // Open starts to listen at an address, which is a directory if it contains a slash
 // and otherwise a name.
 func Open(address string, role Role) (*Place, error) {
-	if strings.Contains(address, "/") {
+	if address = strings.TrimSpace(address); strings.Contains(address, "/") {
 		return openDirectory(address, role)
 	}
 	p := &Place{name: strings.TrimPrefix(address, "@")}

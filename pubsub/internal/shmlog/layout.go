@@ -13,7 +13,7 @@
 // that they were not overwritten meanwhile, and parses only its copy. The writer
 // uses a slot only to decide whether to wait for that reader or to wake it.
 //
-// The layouts are specified in docs/pubsub.md.
+// The layouts are specified in docs/pubsub-protocol.md.
 package shmlog
 
 import (

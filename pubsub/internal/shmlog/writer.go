@@ -5,6 +5,7 @@ package shmlog
 import (
 	"errors"
 	"fmt"
+	"os"
 
 	"golang.org/x/sys/unix"
 
@@ -108,6 +109,8 @@ func (w *Writer) allocate(end int) error {
 	if err != nil {
 		return fmt.Errorf("grow the log to %d bytes: %w (free memory, or lower History)", end, err)
 	}
+	// One call costs less than a fault for each page. Before Linux 5.14 it fails, and they fault.
+	_ = unix.Madvise(w.mappings[0].Bytes()[w.allocated&^(os.Getpagesize()-1):headerSize+end], unix.MADV_POPULATE_WRITE)
 	w.allocated = end
 	return nil
 }

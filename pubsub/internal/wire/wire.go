@@ -1,5 +1,5 @@
 // Package wire encodes and decodes the datagrams of package pubsub. The format is
-// specified in docs/pubsub.md. Only a [Joiner] allocates or keeps state.
+// specified in docs/pubsub-protocol.md. Only a [Joiner] allocates or keeps state.
 package wire
 
 import (
