@@ -3,6 +3,7 @@ package message
 import (
 	"bytes"
 	"cmp"
+	"fmt"
 	"io"
 	"net"
 	"slices"
@@ -30,8 +31,7 @@ func versus(b *testing.B, units [3]string, first, second func(n int) error, n in
 	}
 	b.ReportMetric(0, "ns/op")
 	for i, values := range figures {
-		slices.Sort(values)
-		b.ReportMetric(values[len(values)/2], units[i])
+		b.ReportMetric(median(values), units[i])
 	}
 }
 
@@ -165,7 +165,38 @@ func BenchmarkHandOver(b *testing.B) {
 			return nil
 		}
 	}
+	st.Eventually(b, "a pool", func() bool { return handOver(64<<20)(1) == nil && c.Stats().Sent.Shared > 0 })
 	versus(b, [3]string{"64B-ns", "64MiB-ns", "x-cost"}, handOver(64), handOver(64<<20), 5000)
+}
+
+// BenchmarkFirstUse times the first large message of a new process, and its reply,
+// on shm and on package net's loopback TCP. After idling, a connection is in the same state.
+func BenchmarkFirstUse(b *testing.B) {
+	for _, size := range []int{1 << 20, 16 << 20, 64 << 20} {
+		b.Run(fmt.Sprint(size>>20, "MiB"), func(b *testing.B) {
+			p := bytes.Repeat([]byte{1}, size)
+			var times [2][]float64
+			for b.Loop() {
+				for i, l := range []st.Link{shm, st.Loopback(st.Net)} {
+					c, process := startOpen(b, l, "acknowledge", 0)
+					start := time.Now()
+					st.Must(b, cmp.Or(c.Send(p), expect(c, p[:1])))
+					times[i] = append(times[i], float64(time.Since(start)))
+					process.Kill()
+				}
+			}
+			ours, theirs := median(times[0]), median(times[1])
+			b.ReportMetric(0, "ns/op")
+			b.ReportMetric(ours, "shm-ns")
+			b.ReportMetric(theirs, "tcp-ns")
+			b.ReportMetric(theirs/ours, "x-tcp")
+		})
+	}
+}
+
+func median(values []float64) float64 {
+	slices.Sort(values)
+	return values[len(values)/2]
 }
 
 // count answers each empty message, and looks at the others.

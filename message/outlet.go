@@ -144,7 +144,7 @@ func (m *sharedMedium) buffer(slot int) []byte { return m.file.Bytes()[slot*m.ca
 
 func (m *sharedMedium) put(slot int, p []byte, taken uint64) error {
 	if b := m.buffer(slot); !inPlace(b, p) {
-		copy(b, p)
+		side.Copy(b, p)
 	}
 	if !m.file.Word(wordTaken).CompareAndSwap(taken-1, taken) {
 		return errReceiverLeft

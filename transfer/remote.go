@@ -218,7 +218,7 @@ func (p *Peer) copyMapped(ctx context.Context, need Access, local *Region, r *re
 			to, from = from, to
 		}
 		for len(from) > 0 && err == nil {
-			n := copy(to, from[:min(len(from), copyStep)])
+			n := side.Copy(to, from[:min(len(from), copyStep)])
 			to, from, total = to[n:], from[n:], total+int64(n)
 			if total-checked >= copyStep {
 				if checked, err = total, ctx.Err(); local.users.isShut() {

@@ -14,7 +14,7 @@ const (
 	directSize = 16 << 10
 	// One write takes frames until it has this many, or this many bytes of data.
 	writeFrames = 256
-	writeBytes  = 256 << 10
+	writeBytes  = 1 << 20
 )
 
 // A frame is ready to be written. If it has a job or a region, body is on loan from that.
@@ -182,7 +182,7 @@ func (w *writer) write() (err error) {
 // writeBuffersTo writes with one system call where it can. It leaves in parts what it has not written.
 func writeBuffersTo(conn net.Conn, parts *net.Buffers) (err error) {
 	if c, ok := conn.(*transport.Conn); ok {
-		_, err = parts.WriteTo(c)
+		_, err = c.WriteBuffers(parts)
 	} else {
 		_, err = parts.WriteTo(conn)
 	}

@@ -54,24 +54,23 @@ func Locate(conn net.Conn) (Place, error) {
 	if !ok {
 		return Place{}, errForeign
 	}
-	link := c.Link()
-	if link == transport.LinkTCP {
+	route := c.Route()
+	if route.Link == transport.LinkTCP {
 		return Place{}, errOnTCP
 	}
-	local, remote := addrPort(c.LocalAddr()), addrPort(c.RemoteAddr())
-	return Place{Link: link, self: digest(local), other: digest(remote), local: local.Addr(), remote: remote.Addr()}, nil
+	return Place{
+		Link: route.Link, self: digest(c.LocalAddr()), other: digest(c.RemoteAddr()),
+		local: route.Local.Unmap(), remote: route.Remote.Unmap(), dir: route.Dir,
+	}, nil
 }
 
-func addrPort(a net.Addr) netip.AddrPort {
-	tcp, _ := a.(*net.TCPAddr)
-	return netip.AddrPortFrom(tcp.AddrPort().Addr().Unmap(), tcp.AddrPort().Port())
-}
-
-func digest(a netip.AddrPort) uint64 {
+func digest(addr net.Addr) uint64 {
+	tcp, _ := addr.(*net.TCPAddr)
+	a := tcp.AddrPort()
 	if a.Port() == 0 {
 		return 0
 	}
-	return xxhash.Sum64(wire.AppendUint16(a.Addr().AsSlice(), a.Port()))
+	return xxhash.Sum64(wire.AppendUint16(a.Addr().Unmap().AsSlice(), a.Port()))
 }
 
 // adjoins reports whether the inviter is at the other end of this very
@@ -82,15 +81,16 @@ func (p Place) adjoins(i *invitation) bool {
 		p.Link == transport.LinkRDMA && i.local != i.remote && i.local == p.remote.WithZone("") && i.remote == p.local.WithZone("")
 }
 
-// socketName returns the address of the host's Unix socket. The guest derives
-// it, so a host cannot send it to any other socket.
-func (p Place) socketName(s *secret) string {
+// socketNames returns the addresses that the host's Unix socket may have, best
+// first. The guest derives them, so a host cannot send it to any other socket.
+// The abstract name serves in one network namespace if the directory is not writable.
+func (p Place) socketNames(s *secret) []string {
 	id := s.prove(roleName, nil)
 	name := "ringlane-side-" + hex.EncodeToString(id[:8])
 	if p.dir == "" {
-		return "@" + name
+		return []string{"@" + name}
 	}
-	return filepath.Join(p.dir, name)
+	return []string{filepath.Join(p.dir, name), "@" + name}
 }
 
 // A secret is known only to the two ends of the stream.

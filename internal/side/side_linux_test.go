@@ -75,6 +75,7 @@ func TestMeetInDirectory(t *testing.T) {
 	dir := t.TempDir()
 	host, guest := sockets(t, dir)
 	st.Must(t, cmp.Or(guest.Signal(), host.Await(time.Time{})))
+	sockets(t, dir+"/missing")
 	st.Eventually(t, "the socket's file to go", func() bool {
 		left, err := os.ReadDir(dir)
 		return err == nil && len(left) == 0
@@ -84,7 +85,7 @@ func TestMeetInDirectory(t *testing.T) {
 func TestStrangersOnTheSocket(t *testing.T) {
 	st.CheckLeaks(t)
 	host, guest := invite(t, st.SHM, "", RailConfig{})
-	name := host.socketName(&host.secret)
+	name := host.socketNames(&host.secret)[0]
 	for _, says := range [][]byte{nil, make([]byte, len(proof{}))} {
 		stranger, err := net.Dial("unixpacket", name)
 		st.Must(t, err)
@@ -259,4 +260,13 @@ func FuzzInvitation(f *testing.F) {
 			t.Errorf("%x was read as %+v", b, h)
 		}
 	})
+}
+
+func TestCopy(t *testing.T) {
+	from := st.Bytes(1, 3<<20)
+	for _, n := range []int{0, 1, 256<<10 - 1, 256 << 10, 2<<20 + 3} {
+		to := make([]byte, n+2)
+		st.Equal(t, "bytes copied", Copy(to[1:n+1], from[5:]), n)
+		st.Equal(t, "the bytes and their neighbours are right", bytes.Equal(to[1:n+1], from[5:n+5]) && to[0]|to[n+1] == 0, true)
+	}
 }

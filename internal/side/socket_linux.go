@@ -28,15 +28,17 @@ var (
 type Socket struct{ conn *net.UnixConn }
 
 func (h *Host) listenSocket() (err error) {
-	name := h.socketName(&h.secret)
-	if h.listener, err = net.ListenUnix("unixpacket", &net.UnixAddr{Name: name}); err != nil {
-		return err
+	for _, name := range h.socketNames(&h.secret) {
+		if h.listener, err = net.ListenUnix("unixpacket", &net.UnixAddr{Name: name}); err != nil {
+			continue
+		}
+		if name[0] != '@' {
+			_ = os.Chmod(name, 0o666) // for a peer of another user; the proof is what guards the socket
+		}
+		h.running.Go(h.acceptSockets)
+		break
 	}
-	if h.dir != "" {
-		_ = os.Chmod(name, 0o666) // for a peer of another user; the proof is what guards the socket
-	}
-	h.running.Go(h.acceptSockets)
-	return nil
+	return err
 }
 
 func (h *Host) acceptSockets() {
@@ -76,8 +78,13 @@ func (h *Host) admit(s *Socket) {
 }
 
 // DialSocket connects to a host on shm.
-func (g *Guest) DialSocket(ctx context.Context) (*Socket, error) {
-	conn, err := new(net.Dialer).DialContext(ctx, "unixpacket", g.socketName(&g.host.secret))
+func (g *Guest) DialSocket(ctx context.Context) (_ *Socket, err error) {
+	var conn net.Conn
+	for _, name := range g.socketNames(&g.host.secret) {
+		if conn, err = new(net.Dialer).DialContext(ctx, "unixpacket", name); err == nil {
+			break
+		}
+	}
 	if err != nil {
 		return nil, err
 	}
