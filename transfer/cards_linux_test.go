@@ -211,7 +211,7 @@ func TestLabTwoCards(t *testing.T) {
 	s := setting{Link: st.Lab(), cards: 2}
 	_, address := s.startServer(t)
 	p := s.dial(t, address)
-	const size, times = 1 << 20, 10
+	const size, times = 512 << 10, 20
 	m := newMirror(t, p, ask(t, p, "alloc 7 %d %d", size, readWrite), 7)
 	checkShares(t, p, size*times, func() error { return p.Read(t.Context(), m.local, m.remote, repeated(m.local, times)...) })
 	checkShares(t, p, size*times, func() error { return p.Write(t.Context(), m.local, m.remote, repeated(m.local, times)...) })
@@ -227,12 +227,16 @@ func TestLabTwoCards(t *testing.T) {
 			return err
 		})
 		failovers := p.Stats().Failovers
+		began := time.Now()
 		guest.RemoveCard(t, labtest.Second)
+		t.Log("removed after", time.Since(began))
 		st.Eventually(t, "a failover", func() bool { return p.Stats().Failovers > failovers })
 		stop()
 		st.Must(t, cmp.Or(running.Wait(t), m.rounds(t.Context(), 2)))
 		st.Equal(t, "the digest", wire.Uint64(ask(t, p, "digest")), xxhash.Sum64(m.wantRemote))
+		t.Log("verified after", time.Since(began))
 		guest.RestoreCard(t, labtest.Second)
 		s.awaitPath(t, p)
+		t.Log("back after", time.Since(began))
 	}
 }

@@ -151,7 +151,9 @@ func (p *Peer) addRail(r *rail) error {
 	}
 	p.channels.rails = append(slices.Clip(p.channels.rails), r)
 	p.channels.epoch++
-	p.stats.Devices[r.Card.Name] += 0
+	if len(p.channels.rails) == 1 {
+		signal(p.channels.firstRail)
+	}
 	p.tend() // it may have failed already
 	return nil
 }

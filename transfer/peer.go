@@ -16,8 +16,10 @@ import (
 )
 
 const (
-	// openWait is how long Open waits for side channels. Slower ones join later.
-	openWait = 2 * time.Second
+	// Open waits for the first side channel, and then a little for the other cards.
+	// Slower ones join later.
+	openWait  = 2 * time.Second
+	cardsWait = 200 * time.Millisecond
 	// lingerTime bounds the wait for the last frames, in either direction, when a peer ends.
 	lingerTime = time.Second
 )
@@ -93,12 +95,17 @@ func (e *Engine) Open(ctx context.Context, conn net.Conn) (*Peer, error) {
 		_ = conn.Close()
 		return nil, opError("open", err)
 	}
-	select {
-	case <-connected:
-	case <-time.After(openWait):
-	case <-ctx.Done():
+	for timer := time.NewTimer(openWait); ; {
+		select {
+		case <-p.channels.firstRail:
+			timer.Reset(cardsWait)
+			continue
+		case <-connected:
+		case <-timer.C:
+		case <-ctx.Done():
+		}
+		return p, nil
 	}
-	return p, nil
 }
 
 var errNilContext = invalid("a nil context", "pass context.Background()")
@@ -116,6 +123,7 @@ func (e *Engine) newPeer(conn net.Conn) *Peer {
 	p.life, p.end = context.WithCancel(context.Background())
 	p.stream.output.L = &p.mu
 	p.notices.arrived = make(chan struct{}, 1)
+	p.channels.firstRail = make(chan struct{}, 1)
 	p.owner.attached = map[*Region]struct{}{}
 	p.stats.Devices = map[string]uint64{}
 	return p
@@ -290,6 +298,7 @@ type channels struct {
 	rails  []*rail // replaced, never changed, so that a copy can be used without mu
 	// epoch counts the channels made. A grant from an earlier epoch lacks the newer ones.
 	epoch     uint64
+	firstRail chan struct{} // signalled when there is one rail
 	lastRail  uint32
 	mostRails int
 	turn      int // the rail to prefer among equals

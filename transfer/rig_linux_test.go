@@ -65,7 +65,11 @@ func runCases(t *testing.T, s setting, except ...string) {
 	}
 }
 
-func TestOnNet(t *testing.T) { runCases(t, setting{Link: st.Loopback(st.Net)}) }
+func TestOnNet(t *testing.T) {
+	labtest.NeedLong(t)
+	runCases(t, setting{Link: st.Loopback(st.Net)})
+}
+
 func TestOnTCP(t *testing.T) { runCases(t, setting{Link: st.Loopback(st.TCP)}) }
 func TestOnSHM(t *testing.T) { runCases(t, setting{Link: shm}) }
 func TestOverTLS(t *testing.T) {
