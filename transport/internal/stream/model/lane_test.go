@@ -57,6 +57,18 @@ func (w *world) fail(e, l int) outcome {
 	return optional
 }
 
+// killCard is a fault that loses what end e's card has acknowledged and its process has not seen.
+func (w *world) killCard(e, l int) outcome {
+	p, _ := w.ports(e, l)
+	if w.failed == w.faults || p.phase != up || p.acked == 0 {
+		return disabled
+	}
+	w.failed++
+	w.cardDied, p.acked = true, 0
+	w.stop(e, l)
+	return optional
+}
+
 // notice lets end e learn that its peer has stopped the lane. On rdma that is
 // certain only if it sends something.
 func (w *world) notice(e, l int) outcome {
@@ -84,7 +96,10 @@ func (w *world) stop(e, l int) {
 	if !w.rdma {
 		w.poll(e, l)
 	}
-	p.phase = stopped
+	for p.phase == up && p.acked != 0 && w.has(reapAtStop) {
+		w.arrive(e, l)
+	}
+	p.phase, p.acked = stopped, 0
 	if !w.has(keepUnreadRing) {
 		p.seen = min(p.seen, p.consumed)
 	}
@@ -104,7 +119,7 @@ func (w *world) arrive(e, l int) outcome {
 	case p.seen < q.visible:
 		p.seen++
 	case p.peerMarker != q.marker:
-		p.peerMarker = q.marker
+		p.peerMarker, p.acked = q.marker, 0
 	default:
 		return disabled
 	}
@@ -128,17 +143,19 @@ func (w *world) credit(e, l int) outcome {
 	return dueIf(q.phase == up)
 }
 
-// receipt tells end e that its marker is delivered.
+// receipt tells end e that its marker is delivered. On rdma that is the word of the peer's card.
 func (w *world) receipt(e, l int) outcome {
 	p, q := w.ports(e, l)
 	delivered := q.peerMarker
-	if !w.rdma || !w.has(receiptFromProcess) && q.phase == up && (p.credit > 0 || p.posted == 0) {
+	if !w.rdma || q.phase != stopped {
 		delivered = p.marker
 	}
 	if !w.awaitsReceipt(e, l) || delivered&^p.receipt == 0 {
 		return disabled
 	}
-	p.receipt = delivered
+	if p.receipt = delivered; w.rdma && delivered != q.peerMarker {
+		q.acked = delivered
+	}
 	if w.writesTo(e, l) {
 		w.moveOff(e, l)
 	}

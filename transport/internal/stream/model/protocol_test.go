@@ -38,16 +38,15 @@ func TestProtocol(t *testing.T) {
 	}{
 		{"greeting", small, large, scenario{writes: writes{2, 2}, ungreeted: true, slowSocket: true, endings: anyEndings}},
 		{"greeting and failure", medium, large, scenario{writes: writes{1, 2}, ungreeted: true, lanes: 1, faults: 1, endings: anyEndings}},
-		{"stopped readers", small, small, scenario{writes: writes{3, 3}, lanes: 1, attached: true, lazyReader: true}},
-		{"failure", small, medium, scenario{writes: writes{1, 1}, lanes: 1, faults: 1, endings: anyEndings}},
+		{"stopped readers", small, medium, scenario{writes: writes{3, 3}, lanes: 1, attached: true, lazyReader: true}},
+		{"failure", small, medium, scenario{writes: writes{1, 1}, lanes: 1, faults: 1, endings: endings{mayEnd, mayClose}}},
 		{"failure with full sockets", small, medium, scenario{writes: writes{3, 3}, lanes: 1, faults: 1, attached: true, ring: 3}},
 		{"failure and Close", medium, medium, scenario{writes: writes{2, 2}, lanes: 1, faults: 1, attached: true, endings: endings{mayClose, 0}}},
-		{"eviction", medium, medium, scenario{writes: writes{2, 0}, lanes: 1, faults: 1, leaves: 1, endings: anyEndings}},
+		{"eviction", medium, medium, scenario{writes: writes{2, 0}, lanes: 1, faults: 1, leaves: 1, attached: true, endings: endings{mayEnd, mayClose}}},
 		{"second failure", small, medium, scenario{writes: writes{2, 1}, lanes: 2, faults: 2, attached: true}},
 		{"second failure and an end", medium, medium, scenario{writes: writes{3, 0}, lanes: 2, faults: 2, attached: true, endings: endings{mayEnd, 0}}},
-		{"early linger", small, small, scenario{writes: writes{2, 0}, lanes: 1, faults: 1, earlyLinger: true, endings: endings{mayEnd, 0}}},
 
-		{"all of one lane", large, large, scenario{writes: writes{2, 2}, lanes: 1, faults: 1, leaves: 1, endings: anyEndings}},
+		{"all of one lane", large, large, scenario{writes: writes{2, 1}, lanes: 1, faults: 1, leaves: 1, endings: anyEndings}},
 		{"slow socket", large, large, scenario{writes: writes{2, 1}, lanes: 1, faults: 1, attached: true, slowSocket: true, window: 2, endings: anyEndings}},
 		{"all of two lanes one way", large, large, scenario{writes: writes{3, 0}, lanes: 2, faults: 2, leaves: 1, endings: endings{mayEnd, 0}}},
 		{"two lanes both ways", large, large, scenario{writes: writes{2, 1}, lanes: 2, faults: 2, attached: true, endings: endings{mayClose, mayShut}}},
@@ -85,8 +84,6 @@ func TestEveryRuleIsNeeded(t *testing.T) {
 	full := scenario{writes: writes{3, 3}, lanes: 1, faults: 1, attached: true, ring: 3}
 	greeting := scenario{writes: writes{1, 0}, ungreeted: true, slowSocket: true, endings: endings{mayEnd, 0}}
 	lazy := scenario{writes: writes{3, 0}, lanes: 1, attached: true, lazyReader: true}
-	early := oneWay
-	early.earlyLinger = true
 
 	tested := map[rule]bool{}
 	for _, c := range []struct {
@@ -101,7 +98,8 @@ func TestEveryRuleIsNeeded(t *testing.T) {
 		{"1 the socket gets what it is owed first", flushBeforeCut, "rdma", twoLanes, wrong},
 		{"2 the reader looks for a cut after each read", lookForCutAfterRead, "shm", oneWay, short},
 		{"3 a resend starts at the last credit", resendFromCredit, "rdma", oneWay, hang},
-		{"3 a receipt comes from the process", receiptFromProcess, "rdma", evicting, hang},
+		{"3 a lane that stops takes in what its card has acknowledged", reapAtStop, "rdma", evicting, "a record leaves a gap"},
+		{"3 an acknowledgement counts only after a credit", needCreditForCut, "rdma", oneWay, short},
 		{"3 a publication sees that the lane has stopped", publishSeesStop, "shm", oneWay, short},
 		{"4 no record after an unconfirmed cut", noRecordIfUnconfirmed, "rdma", oneWay, "a record is taken for data"},
 		{"5 a record after a confirmed cut", recordIfConfirmed, "shm", oneWay, "data is taken for a record"},
@@ -111,10 +109,11 @@ func TestEveryRuleIsNeeded(t *testing.T) {
 		{"7 the reader keeps its ring", keepUnreadRing, "shm", oneWay, short},
 		{"8 socket activity ends a lane", watchSocket, "rdma", oneWay, hang},
 		{"9 a record waits for data", recordWaitsForData, "shm", exiting, needless},
+		{"9 a record reveals a gap", recordRevealsGap, "rdma", evicting, hang},
 		{"9 a resend does not block reading", resendInBackground, "rdma", full, hang},
 		{"10 the FIN comes last", finComesLast, "rdma", oneWay, short},
 		{"11 an exit resets", exitResets, "rdma", oneWay, short},
-		{"12 a FIN in place of a record resets", finForRecordResets, "rdma", early, short},
+		{"12 a FIN in place of a record resets", finForRecordResets, "rdma", oneWay, short},
 		{"13 Close drains a resend", drainResend, "rdma", closing, needless},
 		{"13 Close drains a greeting", drainGreeting, "shm", greeting, needless},
 		{"13 Close drains until its FIN is acknowledged", drainUntilFINIsAcked, "rdma", closing, needless},

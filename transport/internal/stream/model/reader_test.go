@@ -62,6 +62,9 @@ func (w *world) resume(e, l int) {
 		me.position = q.cutOffset
 	case t.kind != record:
 		w.violate("data is taken for a record")
+	case t.offset > me.read && w.cardDied:
+		me.finished = true
+		w.sendReset()
 	case t.offset > me.read:
 		w.violate("a record leaves a gap")
 	default:
@@ -112,12 +115,13 @@ func (w *world) deliver(e int, t token) {
 }
 
 // readError fails a Read. TCP would too if the peer has gone with bytes unread.
-// The protocol adds two cases: an exit on rdma, and one in a race with a greeting.
+// The protocol adds three cases: an exit on rdma, an exit in a race with a
+// greeting, and a card that dies with what it has acknowledged.
 func (w *world) readError(e int) {
 	me, peer := &w.ends[e], &w.ends[1-e]
 	me.finished = true
 	switch {
-	case me.life == closing:
+	case me.life == closing, w.cardDied:
 	case peer.gone() && peer.read < me.written:
 	case peer.life == exited && w.rdma && w.lanes > 0:
 	case peer.life == exited && w.greetedIdle && w.greeting == greetingSent:

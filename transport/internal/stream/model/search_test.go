@@ -43,10 +43,11 @@ func (sc scenario) steps() (all []step) {
 			for _, s := range []step{
 				{name: "attaches", do: (*world).attach},
 				{name: "loses", do: (*world).fail},
+				{name: "loses its card on", do: (*world).killCard},
 				{name: "notices the loss of", do: (*world).notice},
 				{name: "sees an arrival on", do: (*world).arrive},
 				{name: "gets a credit on", do: (*world).credit},
-				{name: "gets a receipt on", do: (*world).receipt},
+				{name: "has its marker acknowledged on", do: (*world).receipt},
 				{name: "leaves", do: (*world).leave},
 				{name: "retires", do: (*world).retire},
 			} {

@@ -6,7 +6,7 @@
 //
 //   - state_test.go: the state, the bounds, and a switch for each rule
 //   - socket_test.go: TCP as Linux has it, with FIN, RST and linger
-//   - lane_test.go: attaching, delivery, credits, receipts and failures
+//   - lane_test.go: attaching, delivery, credits, acknowledgements and failures
 //   - writer_test.go, reader_test.go: the two halves of an end
 //   - search_test.go: the search, and the properties that it checks
 package model
@@ -21,7 +21,8 @@ const (
 	flushBeforeCut
 	lookForCutAfterRead
 	resendFromCredit
-	receiptFromProcess
+	reapAtStop
+	needCreditForCut
 	publishSeesStop
 	noRecordIfUnconfirmed
 	recordIfConfirmed
@@ -31,6 +32,7 @@ const (
 	keepUnreadRing
 	watchSocket
 	recordWaitsForData
+	recordRevealsGap
 	resendInBackground
 	finComesLast
 	exitResets
@@ -55,11 +57,10 @@ type scenario struct {
 	window  uint8 // room in a socket's receive buffer, and as much in its send buffer
 	endings [2]ending
 
-	attached    bool // the first lane is there from the start
-	ungreeted   bool // the greeting is yet to be sent
-	slowSocket  bool // each segment arrives in a step of its own
-	lazyReader  bool // a writer must make progress while its reader does not read
-	earlyLinger bool // the writer restores its linger once the cut is credited
+	attached   bool // the first lane is there from the start
+	ungreeted  bool // the greeting is yet to be sent
+	slowSocket bool // each segment arrives in a step of its own
+	lazyReader bool // a writer must make progress while its reader does not read
 
 	without rule
 }
@@ -85,6 +86,8 @@ type state struct {
 	reset  bool    // an RST has ended the TCP connection
 	failed uint8   // faults so far
 	left   uint8   // evictions so far
+
+	cardDied bool // with bytes or a marker that it had acknowledged
 
 	greeting    greeting
 	greetedIdle bool // the greeting went out alone, before any data or FIN had come
@@ -118,6 +121,7 @@ type end struct {
 	lane       uint8 // 1 + the lane that the writer is on, or 0
 	record     token // the resume record that is owed, if any
 	recordDue  bool  // the record must go even if only a FIN follows
+	recordNow  bool  // it must go even if nothing does
 	shut       bool  // the program will write no more
 	peerClosed bool  // writes fail
 
@@ -159,7 +163,8 @@ type port struct {
 	seen       uint8 // bytes of the peer's that this process has found in its ring
 	consumed   uint8
 	peerMarker uint8
-	passed     bool // the reader is back on the socket
+	acked      uint8 // the marker that its card has acknowledged, with all before it
+	passed     bool  // the reader is back on the socket
 }
 
 // A world is a state under a scenario, while one step changes it.

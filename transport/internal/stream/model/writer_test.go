@@ -49,7 +49,7 @@ func (w *world) writeSocket(e int) outcome {
 func (w *world) pushRecord(e int) {
 	if me := &w.ends[e]; me.record.kind != nothing {
 		w.push(e, me.record)
-		me.record, me.recordDue = token{}, false
+		me.record, me.recordDue, me.recordNow = token{}, false, false
 	}
 }
 
@@ -98,7 +98,8 @@ func (w *world) moveOff(e, l int) {
 	switch {
 	case !w.rdma:
 		confirmed, certain = p.visible > 0, p.visible
-	case delivered || !w.has(resendFromCredit):
+	case delivered && (confirmed || !w.has(needCreditForCut)) || !w.has(resendFromCredit):
+		me.recordNow = confirmed && certain < p.posted && !me.shut && w.has(recordRevealsGap)
 		confirmed, certain = confirmed || delivered, p.posted
 	}
 	me.lane, me.flushed, p.credit = 0, p.cutOffset+certain, 0
@@ -120,7 +121,7 @@ func (w *world) owes(e int) bool {
 	if me.record.kind != nothing && !w.has(recordWaitsForData) {
 		return true
 	}
-	return me.flushed < me.written || me.recordDue && me.shut
+	return me.flushed < me.written || me.recordDue && me.shut || me.recordNow
 }
 
 // flush puts the next token of a resend on the socket.
@@ -159,7 +160,7 @@ func (w *world) sendFIN(e, _ int) outcome {
 		return disabled
 	}
 	w.shutdown(e)
-	me.record, me.recordDue = token{}, false
+	me.record, me.recordDue, me.recordNow = token{}, false, false
 	return due
 }
 
@@ -208,11 +209,7 @@ func (w *world) exit(e, _ int) outcome {
 	if me.gone() || w.endings[e]&mayExit == 0 {
 		return disabled
 	}
-	atRisk := me.flushed < me.written
-	if me.lane != 0 && w.rdma {
-		p := &me.ports[me.lane-1]
-		atRisk = p.credit == 0 || p.credit <= p.posted && !w.earlyLinger
-	}
+	atRisk := me.flushed < me.written || me.lane != 0 && w.rdma
 	w.release(e, exited, atRisk && w.has(exitResets))
 	return optional
 }
