@@ -41,16 +41,20 @@ type node struct {
 	serving  sync.WaitGroup
 	clients  atomic.Uint64 // started so far
 
-	completed, abandoned, cut, kills, checked atomic.Int64
+	completed, abandoned, cut, kills, drops, checked atomic.Int64
 }
 
-// transport returns options that allow the link alone, so that nothing can fall back unnoticed.
-func (o options) transport() transport.Options {
+// transport returns the options of a connection that may move between the link and TCP, or of one
+// that has the link for life, so that it cannot fall back unnoticed.
+func (o options) transport(mayMove bool) transport.Options {
+	if mayMove {
+		return transport.Options{Links: []transport.Link{o.Link, transport.LinkTCP}}
+	}
 	return transport.Options{Links: []transport.Link{o.Link}}
 }
 
 func newNode(o options, fail func(error)) (*node, error) {
-	config := transport.ListenConfig{Options: o.transport()}
+	config := transport.ListenConfig{Options: o.transport(o.Drop)}
 	listener, err := config.Listen(context.Background(), "tcp", netip.AddrPortFrom(o.Host, 0).String())
 	if err != nil {
 		return nil, err
@@ -70,7 +74,7 @@ func (n *node) close() {
 
 func (n *node) serve() {
 	for {
-		c, err := n.listener.Accept()
+		accepted, err := n.listener.Accept()
 		if err != nil {
 			if !errors.Is(err, net.ErrClosed) {
 				n.fail(err)
@@ -78,11 +82,13 @@ func (n *node) serve() {
 			return
 		}
 		n.serving.Go(func() {
+			c := accepted.(*transport.Conn)
 			defer c.Close()
+			defer n.maybeDrop(c, 2)
 			_ = c.SetDeadline(time.Now().Add(patience)) // fails only after Close
 			hash := xxhash.New()
 			// Clients die and walk away, so of the errors only a stall is news.
-			if _, err := io.Copy(io.MultiWriter(hash, c), c); err == nil {
+			if _, err := io.Copy(io.MultiWriter(hash, droppingWriter{n, c, 16}), c); err == nil {
 				_, _ = c.Write(hash.Sum(nil))
 			} else if errors.Is(err, os.ErrDeadlineExceeded) {
 				n.fail(fmt.Errorf("a server stalled: %w", err))
@@ -116,25 +122,26 @@ func (n *node) drive(ctx context.Context, address string, killed func() bool) {
 
 // exchange sends random bytes on a new connection, and checks what comes back.
 func (n *node) exchange(address string, random *rand.Rand) error {
-	c, err := (&transport.Dialer{Options: n.transport()}).DialTCP(context.Background(), "tcp", netip.AddrPort{}, netip.MustParseAddrPort(address))
+	mayMove := n.Drop && random.IntN(16) != 0
+	c, err := (&transport.Dialer{Options: n.transport(mayMove)}).DialTCP(context.Background(), "tcp", netip.AddrPort{}, netip.MustParseAddrPort(address))
 	if err != nil {
 		return err
 	}
 	var sending sync.WaitGroup
 	defer sending.Wait()
 	defer c.Close()
+	defer n.maybeDrop(c, 2)
 	_ = c.SetDeadline(time.Now().Add(patience)) // fails only after Close
 
 	var seed [32]byte
 	binary.LittleEndian.PutUint64(seed[:], random.Uint64())
 	size := random.Int64N(maxExchange >> random.IntN(16))
+	lanes := 0
+	if mayMove && random.IntN(16) != 0 {
+		lanes, size = 1+random.IntN(maxLanes), size/16
+	}
 	piece := make([]byte, max(1+random.IntN(maxPiece>>random.IntN(12)), int(size>>10)))
-	sending.Go(func() {
-		// A failure here is the reader's too. The wrapper hides ReadFrom, which would choose its own sizes.
-		if _, err := io.CopyBuffer(struct{ io.Writer }{c}, io.LimitReader(rand.NewChaCha8(seed), size), piece); err == nil {
-			_ = c.CloseWrite()
-		}
-	})
+	sending.Go(func() { _ = n.send(c, rand.NewChaCha8(seed), size, piece, lanes) }) // a failure is the reader's too
 
 	hash := xxhash.New()
 	sent := io.TeeReader(rand.NewChaCha8(seed), hash)

@@ -3,6 +3,7 @@
 package main
 
 import (
+	"bufio"
 	"context"
 	"encoding/json"
 	"errors"
@@ -10,13 +11,16 @@ import (
 	"io"
 	"os"
 	"os/exec"
+	"strconv"
 	"sync/atomic"
+	"time"
 )
 
 // peerEnv holds a peer's options.
 const peerEnv = "RINGLANE_SOAK_PEER"
 
-// A peer is another process of this program. It ends when its standard input does.
+// A peer is another process of this program. It prints its address, and then how many lanes it
+// has dropped since the last line. It ends when its standard input does.
 type peer struct {
 	cmd     *exec.Cmd
 	address string
@@ -24,8 +28,8 @@ type peer struct {
 	ended   chan struct{}
 }
 
-// startPeer calls fail if the peer ends without being killed.
-func startPeer(o options, fail func(error)) (*peer, error) {
+// startPeer calls fail if the peer ends without being killed, and adds the lanes that it drops to a count.
+func startPeer(o options, fail func(error), drops *atomic.Int64) (*peer, error) {
 	self, selfErr := os.Executable()
 	encoded, encodeErr := json.Marshal(o)
 	p := &peer{cmd: exec.Command(self), ended: make(chan struct{})}
@@ -42,6 +46,10 @@ func startPeer(o options, fail func(error)) (*peer, error) {
 	_, err = fmt.Fscanln(stdout, &p.address)
 	go func() {
 		defer close(p.ended)
+		for lines := bufio.NewScanner(stdout); lines.Scan(); {
+			dropped, _ := strconv.ParseInt(lines.Text(), 10, 64) // a kill may cut the last line short
+			drops.Add(dropped)
+		}
 		if err := p.cmd.Wait(); !p.killed.Load() {
 			fail(errors.Join(errors.New("a peer ended by itself"), err))
 		}
@@ -81,6 +89,11 @@ func runIfPeer() {
 	}
 	fmt.Println(n.address())
 	go n.drive(context.Background(), o.Parent, func() bool { return false })
+	go func() {
+		for range time.Tick(50 * time.Millisecond) {
+			fmt.Println(n.drops.Swap(0))
+		}
+	}()
 	_, _ = io.Copy(io.Discard, os.Stdin)
 	os.Exit(0)
 }

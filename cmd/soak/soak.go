@@ -30,7 +30,7 @@ func soak(ctx context.Context, o options, out io.Writer) error {
 	}
 	defer n.close()
 	o.Parent = n.address()
-	steady, err := startPeer(o, stop)
+	steady, err := startPeer(o, stop, &n.drops)
 	if err != nil {
 		return err
 	}
@@ -54,7 +54,7 @@ func soak(ctx context.Context, o options, out io.Writer) error {
 
 // outlive starts a peer, and kills it in the middle of traffic.
 func (n *node) outlive(ctx context.Context, o options) error {
-	victim, err := startPeer(o, n.fail)
+	victim, err := startPeer(o, n.fail, &n.drops)
 	if err != nil {
 		return err
 	}
@@ -81,11 +81,17 @@ func watch(ctx context.Context, n *node, steady int, out io.Writer) error {
 		time.Sleep(10 * time.Millisecond)
 	}
 	start := time.Now()
-	for i := 1; i <= sampleCount; i++ {
+	drops, fruitless := int64(0), 0
+	for i := 1; i <= sampleCount || drops < int64(n.Drops); i++ {
 		select {
 		case <-time.After(n.Duration / sampleCount):
 		case <-ctx.Done():
 			return context.Cause(ctx)
+		}
+		if fruitless++; n.drops.Load() > drops {
+			drops, fruitless = n.drops.Load(), 0
+		} else if n.Drop && time.Duration(fruitless)*(n.Duration/sampleCount) > patience {
+			return fmt.Errorf("no connection has had a lane to kill for %v", patience)
 		}
 		for p, pid := range pids {
 			u, err := measure(pid)
@@ -95,9 +101,9 @@ func watch(ctx context.Context, n *node, steady int, out io.Writer) error {
 			histories[p] = append(histories[p], u)
 		}
 		if i%samplesPerLine == 0 {
-			fmt.Fprintf(out, "%8v  %d exchanges, %d abandoned, %d cut, %d kills, %d MiB checked; here %v; peer %v\n",
+			fmt.Fprintf(out, "%8v  %d exchanges, %d abandoned, %d cut, %d kills, %d lanes dropped, %d MiB checked; here %v; peer %v\n",
 				time.Since(start).Round(100*time.Millisecond), n.completed.Load(), n.abandoned.Load(), n.cut.Load(),
-				n.kills.Load(), n.checked.Load()>>20, histories[0][i-1], histories[1][i-1])
+				n.kills.Load(), drops, n.checked.Load()>>20, histories[0][i-1], histories[1][i-1])
 		}
 	}
 	return errors.Join(context.Cause(ctx), levelsOff("this process", histories[0]), levelsOff("the peer", histories[1]))

@@ -35,21 +35,29 @@ func pass(t *testing.T, short, long string, args ...string) {
 	t.Logf("\n%s", &out)
 }
 
+// drops returns how many lanes a soak must kill.
+func drops(short, long string) string {
+	if labtest.Long() {
+		return long
+	}
+	return short
+}
+
 func TestSHM(t *testing.T) {
 	leaktest.Check(t)
-	pass(t, "1s", "1m", "-kill", "100ms", "-clients", "2")
+	pass(t, "1s", "1m", "-kill", "100ms", "-clients", "16", "-drops", drops("200", "100000"))
 }
 
 func TestModel(t *testing.T) {
 	leaktest.Check(t)
 	model.Start(t)
-	pass(t, "1s", "1m", "-link", "rdma", "-kill", "200ms", "-clients", "2")
+	pass(t, "1s", "1m", "-link", "rdma", "-kill", "200ms", "-clients", "2", "-drops", drops("20", "10000"))
 }
 
 func TestLabRDMA(t *testing.T) {
 	labtest.Need(t)
 	leaktest.Check(t)
-	pass(t, "3s", "2m", "-link", "rdma", "-host", labtest.Self.IPv4().String(), "-clients", "1")
+	pass(t, "3s", "2m", "-link", "rdma", "-host", labtest.Self.IPv4().String(), "-clients", "1", "-drops", drops("3", "100"))
 }
 
 func TestWrongByteIsNoticed(t *testing.T) {
@@ -88,7 +96,7 @@ func TestLeakIsNoticed(t *testing.T) {
 }
 
 func TestUsage(t *testing.T) {
-	for args, want := range map[string]int{"-h": 0, "-link pigeon": 2, "-time 30": 2, "-time 1ms": 2, "-clients 0": 2, "-host x": 2, "extra": 2} {
+	for args, want := range map[string]int{"-h": 0, "-link pigeon": 2, "-time 30": 2, "-time 1ms": 2, "-clients 0": 2, "-host x": 2, "-drops many": 2, "-drop=false -drops 5": 2, "-link tcp -drops 5": 2, "extra": 2} {
 		var out bytes.Buffer
 		if status := run(strings.Fields(args), &out, &out); status != want || !strings.Contains(strings.ToLower(out.String()), "usage") {
 			t.Errorf("soak %s: status %d, want %d; it printed:\n%s", args, status, want, &out)

@@ -162,6 +162,9 @@ func (l *Lane) Fail(cause error) { l.stream.abandon(l, cause) }
 // Up reports whether the lane is neither leaving nor down.
 func (l *Lane) Up() bool { return !l.leaving.Load() }
 
+// Fixed reports whether the connection ends with the lane.
+func (l *Lane) Fixed() bool { return l.terms.Fixed }
+
 // abandon takes the lane down without an exchange of end markers.
 func (s *Stream) abandon(l *Lane, cause error) { s.end(l, cause, true) }
 
