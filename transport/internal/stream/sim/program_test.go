@@ -118,7 +118,8 @@ func (e *end) finish(how ending) {
 	e.logf("calls Close") // after an exit, only to clean up
 	w.unlocked(func() { err = s.Close() })
 	e.logf("Close returns %v", err)
-	if e.closeReturned = true; err != nil && !e.exited && !(w.bare && (w.doomed || e.peer.gone())) {
+	mayFail := w.bare && (w.doomed || e.peer.gone()) // it has no socket to fall back to
+	if e.closeReturned = true; err != nil && !e.exited && !mayFail {
 		w.failf("%s: Close: %v", e.name, err)
 	}
 	if !e.exited && w.oneIn(2) {

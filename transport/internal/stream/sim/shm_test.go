@@ -81,7 +81,7 @@ func (m *shm) died() {
 	})
 }
 
-func (m *shm) confirmed() uint64 { return m.final }
+func (m *shm) confirmed() uint64 { return max(m.final, m.outbound.Position()) }
 
 func (*shm) poll()  {}
 func (*shm) watch() {}

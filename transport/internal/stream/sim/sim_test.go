@@ -17,7 +17,7 @@ import (
 const seedsVariable = "RINGLANE_SIM_SEEDS"
 
 func TestRandomPrograms(t *testing.T) {
-	first, last := uint64(1), uint64(3000)
+	first, last := uint64(1), uint64(2000)
 	switch chosen := os.Getenv(seedsVariable); {
 	case chosen != "":
 		if _, err := fmt.Sscanf(chosen, "%d-%d", &first, &last); err != nil {

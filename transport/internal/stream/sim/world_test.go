@@ -219,7 +219,7 @@ func (w *world) upset() {
 		d.medium.fail()
 	}
 	if w.oneIn(2) {
-		w.sleep(w.hop() * pick[time.Duration](w, 0, 1, 4))
+		w.sleep(pick(w, 0, w.hop(), 4*w.hop()))
 		w.attach()
 	}
 }
