@@ -111,7 +111,10 @@ type end struct {
 }
 
 func start(t testing.TB, lane *link.Lane) *end {
-	e := &end{Lane: lane, free: sync.OnceFunc(func() { Discard(lane) })}
+	e := &end{Lane: lane, free: sync.OnceFunc(func() {
+		lane.Stop(nil)
+		lane.Free([2][]byte{})
+	})}
 	t.Cleanup(e.free)
 	lane.Start(func() { e.changes.Add(1) })
 	return e

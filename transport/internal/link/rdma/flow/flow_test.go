@@ -15,17 +15,18 @@ func TestViolations(t *testing.T) {
 		length int
 	}
 	for name, arrivals := range map[string][]arrival{
-		"overrun":             {{0, 60}, {0, 5}},
-		"negative length":     {{0, -1}},
-		"bytes never sent":    {{1, 0}},
-		"receives never used": {{1 << receivesShift, 0}},
-		"no credit":           {{}, {}, {}, {}, {}},
-		"unknown kind":        {{3 << kindShift, 0}},
-		"empty end":           {{kindEnd << kindShift, 0}},
-		"end before the data": {{0, 10}, {finished | 9, 0}},
-		"end past the ring":   {{finished | 65, 0}},
-		"repeated end":        {{finished, 0}, {finished, 0}},
-		"data after the end":  {{finished, 0}, {0, 1}},
+		"overrun":               {{0, 60}, {0, 5}},
+		"negative length":       {{0, -1}},
+		"bytes never sent":      {{1, 0}},
+		"receives never used":   {{1 << receivesShift, 0}},
+		"no credit":             {{}, {}, {}, {}, {}},
+		"unknown kind":          {{3 << kindShift, 0}},
+		"leaving, in version 1": {{kindLeave<<kindShift | uint32(Finished)<<endShift, 0}},
+		"empty end":             {{kindEnd << kindShift, 0}},
+		"end before the data":   {{0, 10}, {finished | 9, 0}},
+		"end past the ring":     {{finished | 65, 0}},
+		"repeated end":          {{finished, 0}, {finished, 0}},
+		"data after the end":    {{finished, 0}, {0, 1}},
 	} {
 		f := New(small)
 		for i, a := range arrivals {
@@ -41,6 +42,7 @@ func FuzzReceive(f *testing.F) {
 	f.Add([]byte{0, 0, 0, 0, 10, 5, 0, 0x40, 0, 3, 13, 0, 0, 0x48, 0})
 	f.Fuzz(func(t *testing.T, b []byte) {
 		s := New(small)
+		s.MayLeave = true
 		var written, freed, consumed uint64
 		for ; len(b) >= 5; b = b[5:] {
 			written = freed + uint64(small.Window)
