@@ -95,8 +95,10 @@ func (d *driver) complete(completions []verbs.WC) (failure error) {
 		var err error
 		switch c := &completions[i]; {
 		case c.Status != verbs.Success:
-			err = c.Err()
+			err = completionError(c)
 			d.receivesEnd = d.receivesEnd || c.ID&receiveID != 0
+		case c.Op == verbs.WCRead:
+			d.flow.Answered(c.ID)
 		case c.Op != verbs.WCRecvImm && c.Op != verbs.WCRecv:
 			d.flow.Completed(c.ID)
 		case !d.receivesEnd:
@@ -117,6 +119,14 @@ func (d *driver) complete(completions []verbs.WC) (failure error) {
 		_, failure = d.qp.PostRecv(emptyReceives[:used])
 	}
 	return failure
+}
+
+// completionError adds the code by which a card's vendor knows the failure.
+func completionError(c *verbs.WC) error {
+	if c.VendorErr == 0 {
+		return c.Status
+	}
+	return fmt.Errorf("%w, vendor code %#x", c.Status, c.VendorErr)
 }
 
 var errWrongOperation = fmt.Errorf("%w: it used another operation than was agreed", flow.ErrViolation)

@@ -434,6 +434,7 @@ func TestEveryRuleIsNeeded(t *testing.T) {
 		explore.Mutant{Name: "delivery needs a completion", File: rules, Old: " && f.done(f.receipt)", New: ""},
 		explore.Mutant{Name: "delivery needs a fence on iWARP", File: rules, Old: "f.posted+1, f.LocalCompletions", New: "f.posted+1, false"},
 		explore.Mutant{Name: "a fence is a read on iWARP", File: "queues.go", Old: "w.Fence && d.flow.LocalCompletions", New: "false"},
+		explore.Mutant{Name: "a write answers no fence on iWARP", File: rules, Old: "if !f.LocalCompletions {", New: "if true {"},
 		explore.Mutant{Name: "a slot for each note", File: "notes.go", Old: "int(wr.ID%noteSlots)", New: "int(wr.ID%2)"},
 		explore.Mutant{Name: "fail the queue pair before the last poll", File: "stop.go", Old: "if !d.flow.Receiving() || d.receivesEnd {", New: "if true {"},
 		explore.Mutant{Name: "wait for the flush", File: "stop.go", Old: "d.receivesEnd || late", New: "true || late"},

@@ -22,12 +22,12 @@ type simDevice struct {
 	send, receive  []byte // the rings
 	notes          []byte // nil if the device has immediate data
 	slots, entries int
-	// local makes all but reads complete when they leave, which is before they arrive.
+	// local makes all but reads complete when they leave, which is before
+	// they arrive, and can be before an earlier read completes.
 	local bool
 
 	unsent       []verbs.SendWR
 	wire         []verbs.SendWR // with their payload inline
-	unanswered   []verbs.SendWR // sent, and not yet complete
 	acks, inward []verbs.WC     // on their way to the queue
 	queue        []verbs.WC
 	busySlots    []uint64
@@ -76,7 +76,7 @@ func (d *simDevice) Poll(wcs []verbs.WC) (int, error) {
 	n := copy(wcs, d.queue)
 	d.queue = d.queue[n:]
 	for _, wc := range wcs[:n] {
-		for wc.Op == verbs.WCWrite && wc.Status == verbs.Success && slices.Contains(d.busySlots, wc.ID) {
+		for (wc.Op == verbs.WCWrite || wc.Op == verbs.WCRead) && wc.Status == verbs.Success && slices.Contains(d.busySlots, wc.ID) {
 			d.busySlots = d.busySlots[1:]
 		}
 	}
@@ -94,8 +94,10 @@ func (d *simDevice) leave() {
 		}
 		wr.Inline = bytes.Clone(memory[e.Addr:][:e.Length])
 	}
-	d.wire, d.unanswered = append(d.wire, wr), append(d.unanswered, wr)
-	d.acknowledge()
+	d.wire = append(d.wire, wr)
+	if d.local && wr.Op != verbs.OpRead {
+		d.acknowledge(wr)
+	}
 	if !d.local && d.mayArrive() {
 		d.arrive()
 	}
@@ -111,7 +113,9 @@ func (d *simDevice) arrive() {
 	}
 	wr, peer := d.wire[0], d.peer
 	d.wire = d.wire[1:]
-	defer d.acknowledge()
+	if !d.local || wr.Op == verbs.OpRead {
+		d.acknowledge(wr)
+	}
 	if wr.Op != verbs.OpSend && copy(peer.receive[wr.RemoteAddr:], wr.Inline) < len(wr.Inline) {
 		d.world.fail("a write ran past the peer's ring")
 	}
@@ -130,17 +134,14 @@ func (d *simDevice) arrive() {
 	peer.inward, peer.receives = append(peer.inward, wc), peer.receives[1:]
 }
 
-// acknowledge completes, in order, the requests that have got far enough.
-func (d *simDevice) acknowledge() {
-	for len(d.unanswered) > 0 {
-		wr := d.unanswered[0]
-		if arrived := len(d.unanswered) > len(d.wire); !arrived && (!d.local || wr.Op == verbs.OpRead) {
-			return
-		}
-		d.unanswered = d.unanswered[1:]
-		if wr.Flags&verbs.Signaled != 0 {
-			d.acks = append(d.acks, verbs.WC{Op: verbs.WCWrite, ID: wr.ID})
-		}
+// acknowledge completes a request, if it is signalled.
+func (d *simDevice) acknowledge(wr verbs.SendWR) {
+	op := verbs.WCWrite
+	if wr.Op == verbs.OpRead {
+		op = verbs.WCRead
+	}
+	if wr.Flags&verbs.Signaled != 0 {
+		d.acks = append(d.acks, verbs.WC{Op: op, ID: wr.ID})
 	}
 }
 

@@ -112,6 +112,7 @@ type Flow struct {
 
 	posted, signaled, completed uint64 // work requests
 
+	answered   uint64 // the last of them that is known to have reached the peer
 	fence      uint64 // the last fence
 	wantsFence bool
 	receipt    uint64 // the request whose completion shows that the peer has the last marker
@@ -121,7 +122,10 @@ type Flow struct {
 // New returns the state at the start of a connection.
 func New(c Config) Flow {
 	s := c.Start
-	return Flow{Config: c, credits: c.PeerReceives, sent: s, freed: s, arrived: s, returned: s, posted: s, signaled: s, completed: s, fence: s}
+	return Flow{
+		Config: c, credits: c.PeerReceives, sent: s, freed: s, arrived: s, returned: s,
+		posted: s, signaled: s, completed: s, answered: s, fence: s,
+	}
 }
 
 // Next returns the next write, given the positions that the application has
@@ -199,8 +203,7 @@ func (f *Flow) Fencing() bool { return f.wantsFence || !f.done(f.fence) }
 
 // Acknowledged reports whether all that was posted is known to have reached the peer.
 func (f *Flow) Acknowledged() bool {
-	return f.completed == f.posted && (!f.LocalCompletions || f.fence == f.posted) ||
-		f.credits == f.PeerReceives && f.ending == 0 // the peer has returned every receive
+	return f.answered == f.posted || f.credits == f.PeerReceives && f.ending == 0 // the peer has returned every receive
 }
 
 // grant spends a credit on an immediate that returns what is owed. The field for
@@ -293,12 +296,26 @@ func (f *Flow) arrive(n int) error {
 
 func violation(what string) error { return fmt.Errorf("%w: %s", ErrViolation, what) }
 
-// Completed takes the ID of a signalled request that has succeeded. Requests
+// Completed takes the ID of a signalled write that has succeeded. Writes
 // complete in order, so all before it have too.
-func (f *Flow) Completed(id uint64) { f.completed = id }
+func (f *Flow) Completed(id uint64) {
+	f.completed = id
+	if !f.LocalCompletions {
+		f.answered = id
+	}
+}
 
-// done reports whether the request with this ID has completed.
-func (f *Flow) done(id uint64) bool { return f.posted-id >= f.posted-f.completed }
+// Answered takes the ID of a fence that has succeeded, with LocalCompletions.
+// Later writes may have completed already.
+func (f *Flow) Answered(id uint64) {
+	f.answered = id
+	if f.posted-id < f.posted-f.completed {
+		f.completed = id
+	}
+}
+
+// done reports whether the request with this ID is known to have reached the peer.
+func (f *Flow) done(id uint64) bool { return f.posted-id >= f.posted-f.answered }
 
 // End adds to how this side has ended: Finished, or anything with Closed or
 // Leaving, or the one and then the other. The marker follows all that was written.
