@@ -95,7 +95,7 @@ func (d *driver) complete(completions []verbs.WC) (failure error) {
 		var err error
 		switch c := &completions[i]; {
 		case c.Status != verbs.Success:
-			err = completionError(c)
+			err = d.completionError(c)
 			d.receivesEnd = d.receivesEnd || c.ID&receiveID != 0
 		case c.Op == verbs.WCRead:
 			d.flow.Answered(c.ID)
@@ -121,12 +121,15 @@ func (d *driver) complete(completions []verbs.WC) (failure error) {
 	return failure
 }
 
-// completionError adds the code by which a card's vendor knows the failure.
-func completionError(c *verbs.WC) error {
-	if c.VendorErr == 0 {
+func (d *driver) completionError(c *verbs.WC) error {
+	switch {
+	case c.Status == verbs.Flushed && d.flow.LocalCompletions:
+		return errDisconnected // on iWARP the flush comes before the connection manager's event
+	case c.VendorErr != 0:
+		return fmt.Errorf("%w, vendor code %#x", c.Status, c.VendorErr)
+	default:
 		return c.Status
 	}
-	return fmt.Errorf("%w, vendor code %#x", c.Status, c.VendorErr)
 }
 
 var errWrongOperation = fmt.Errorf("%w: it used another operation than was agreed", flow.ErrViolation)
