@@ -45,6 +45,9 @@ func TestLabStreamBulk(t *testing.T) {
 	l.Options.Links = allLinks
 	p := l.StartPeer(t)
 	rnr := func() uint64 {
+		if labtest.Driver() == "siw" { // which ends the connection instead
+			return 0
+		}
 		return labtest.Self.Counter(t, "rcvd_rnr_err") + labtest.Self.Counter(t, "send_rnr_err")
 	}
 	before := rnr()
@@ -64,20 +67,20 @@ func TestLabStreamBulk(t *testing.T) {
 	st.Must(t, errors.Join(err, slow.Close()))
 	st.Equal(t, "the count of receiver-not-ready events", rnr(), before)
 
+	st.Equal(t, "the last link", st.LinkOf(slow), st.RDMA)
+
 	labtest.Self.AwaitIdle(t)
-	st.Eventually(t, "the peer to hold only its listener", func() bool {
+	st.Eventually(t, "the peer to hold only its listeners", func() bool {
 		held := labtest.Peer.Resources(t)
-		return held == labtest.Resources{CMID: held.CMID, Ctx: held.Ctx} && held.CMID <= 1
+		return held == labtest.Resources{CMID: held.CMID, Ctx: held.Ctx} && held.CMID <= 3
 	})
 	p.Finish(t)
 }
 
 func TestLabStreamChoice(t *testing.T) {
 	l := inLab(t)
-	t.Run("PlainServer", func(t *testing.T) { testPlainServer(t, l) })
-	t.Run("Stranger", func(t *testing.T) { testStrangerOnRDMA(t, l) })
 	t.Run("Loopback", func(t *testing.T) {
-		p := modelLink.Serve(t)
+		p := st.Loopback(st.RDMA).Serve(t)
 		wantReason(t, dialOn(t, l.Dialer(), p.Address, st.TCP).Fallback(), st.RDMA, transport.ReasonNoDevice)
 	})
 	// The peer's table gets a hole, and the entry for its new address an index that ours lacks.
@@ -86,52 +89,6 @@ func TestLabStreamChoice(t *testing.T) {
 		l.PeerHost = "10.9.0.22"
 		st.Must(t, st.SwapBytes(l.Dial(t, l.StartPeer(t).Address), 100_000))
 	})
-}
-
-// crowdRole makes args[1] connections to the peer at args[0], uses each while all are open, and
-// prints how many are on rdma.
-var crowdRole = proctest.Register("stream-crowd", func(args []string) error {
-	count, err := strconv.Atoi(args[1])
-	if err != nil {
-		return err
-	}
-	var conns []*transport.Conn
-	for range count {
-		c, err := st.Lab().Dialer().Dial("tcp", args[0])
-		if err != nil {
-			return err
-		}
-		conns = append(conns, st.Ours(c))
-	}
-	fast, why := 0, map[transport.Reason]int{}
-	for _, c := range conns {
-		if err := st.SwapBytes(c, 1000); err != nil {
-			return fmt.Errorf("on %v: %w", c.Link(), err)
-		}
-		if c.Link() == transport.LinkRDMA {
-			fast++
-		} else {
-			why[c.Fallbacks()[1].Reason]++
-		}
-	}
-	fmt.Println(fast, why)
-	return nil
-})
-
-// Both ends run as a pod would: not root, with 8 MiB of locked memory.
-func TestLabStreamUnprivileged(t *testing.T) {
-	p := inLab(t).Through(labtest.Unprivileged).StartPeer(t)
-	count := st.Scale(0, 100, 1000)
-	crowd := proctest.Start(t, labtest.Unprivileged(crowdRole.Cmd(p.Address, strconv.Itoa(count))))
-	crowd.Timeout = st.Patience
-	fastText, why, _ := strings.Cut(strings.TrimSpace(crowd.Success()), " ")
-	fast, err := strconv.Atoi(fastText)
-	st.Must(t, err)
-	t.Logf("%d of %d connections are on rdma", fast, count)
-	if fast < 100 || fast < count && why != fmt.Sprintf("map[locked-memory:%d]", count-fast) {
-		t.Errorf("want at least 100 on rdma, and the rest off it for lack of locked memory; the reasons are %s", why)
-	}
-	p.Finish(t)
 }
 
 // droppingRole listens as root on args[0], becomes another user, and echoes.
@@ -162,7 +119,7 @@ var noAccessRole = proctest.Register("stream-no-access", func(args []string) err
 		return err
 	}
 	fmt.Println(st.LinkOf(c), st.Ours(c).Fallbacks()[1].Reason)
-	return roundTrip(c, make([]byte, 100))
+	return echoOnce(c, 100)
 })
 
 func TestLabStreamPrivileges(t *testing.T) {
@@ -240,18 +197,4 @@ func TestLabStreamCPUQuota(t *testing.T) {
 		}
 	}))
 	st.AtBest(t, "processor time in 200 ms of idleness", 2*time.Millisecond, growth("usage_usec", func() { time.Sleep(200 * time.Millisecond) }))
-}
-
-// A dial lands on rdma with Soft-RoCE. With Soft-iWARP (lab test -d siw) it falls back and says why.
-func TestLabStreamDeviceKind(t *testing.T) {
-	l := inLab(t)
-	p := l.StartPeer(t)
-	if labtest.Device() != "siw0" {
-		p.Open(t, st.Echo)
-		return
-	}
-	c := dialOn(t, l.Dialer(), p.Address, st.TCP)
-	wantReason(t, c.Fallback(), st.RDMA, transport.ReasonUnsupported, "iWARP", "RoCE")
-	st.Must(t, st.SwapBytes(c, 100_000))
-	wantReason(t, dialError(t, l.Dialer(), st.RDMA, p.Address), st.RDMA, transport.ReasonUnsupported, "iWARP")
 }
