@@ -3,7 +3,6 @@
 package rdma
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -67,10 +66,11 @@ var (
 
 // failed names the step in err, which may be nil.
 func (s step) failed(to netip.AddrPort, err error) error {
+	_, hasAdvice := errors.AsType[*cm.UnreachableError](err)
 	switch err = classify(err); {
 	case err == nil:
 		return nil
-	case reason.KindOf(err) == reason.Timeout && !errors.Is(err, context.Canceled):
+	case reason.KindOf(err) == reason.Timeout && !hasAdvice:
 		return fmt.Errorf("no answer over RDMA from %v while %s: %w (%s)", to, s.what, err, s.check)
 	default:
 		return fmt.Errorf("RDMA to %v failed while %s: %w", to, s.what, err)

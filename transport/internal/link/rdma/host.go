@@ -4,9 +4,11 @@ package rdma
 
 import (
 	"bytes"
+	"encoding/binary"
 	"net"
 	"net/netip"
 	"slices"
+	"syscall"
 
 	"github.com/ringlane/ringlane/internal/kernel"
 	"github.com/ringlane/ringlane/transport/internal/hostnet"
@@ -89,7 +91,7 @@ func listAddresses() (all []Address, err error) {
 	if err != nil {
 		return nil, err
 	}
-	interfaces, err := net.Interfaces()
+	interfaces, err := interfacesWithoutTunnels()
 	if err != nil {
 		return nil, err
 	}
@@ -105,6 +107,34 @@ func listAddresses() (all []Address, err error) {
 		return nil, failure
 	}
 	return all, nil
+}
+
+// interfacesWithoutTunnels leaves out VXLAN interfaces. The kernel gives a device
+// GIDs for every interface on top of its own, but RDMA packets are not encapsulated.
+func interfacesWithoutTunnels() ([]net.Interface, error) {
+	interfaces, err := net.Interfaces()
+	if err != nil {
+		return nil, err
+	}
+	table, err := syscall.NetlinkRIB(syscall.RTM_GETLINK, syscall.AF_UNSPEC)
+	if err != nil {
+		return nil, reason.Syscall("netlink", err)
+	}
+	messages, err := syscall.ParseNetlinkMessage(table)
+	for _, m := range messages {
+		if m.Header.Type != syscall.RTM_NEWLINK || len(m.Data) < syscall.SizeofIfInfomsg {
+			continue
+		}
+		index := int(binary.NativeEndian.Uint32(m.Data[4:]))
+		attributes, _ := syscall.ParseNetlinkRouteAttr(&m) // then it is no tunnel that we know
+		for _, a := range attributes {
+			// The interface's kind is the first of the nested attributes.
+			if a.Attr.Type == syscall.IFLA_LINKINFO && bytes.HasPrefix(a.Value[min(len(a.Value), syscall.SizeofRtAttr):], []byte("vxlan\x00")) {
+				interfaces = slices.DeleteFunc(interfaces, func(i net.Interface) bool { return i.Index == index })
+			}
+		}
+	}
+	return interfaces, err
 }
 
 func deviceAddresses(d verbs.Device, interfaces []net.Interface) (found []Address, err error) {
