@@ -4,6 +4,7 @@ package connect
 
 import (
 	"context"
+	"errors"
 	"net"
 	"net/netip"
 	"sync"
@@ -157,7 +158,7 @@ func (l *Listener) addFastLinks() (Failures, error) {
 	}
 	if l.required() {
 		// An RDMA port that is taken hides this listener from dialers that have no TCP to fall back to.
-		if l.oldRDMA != nil && !l.Allowed[link.SHM] && !l.shared.Load() && !l.Fabric.IsSet() && l.oldRDMA.Err() != nil {
+		if l.oldRDMA != nil && !l.Allowed[link.SHM] && !l.shared.Load() && !l.Fabric.IsSet() && errors.Is(l.oldRDMA.Err(), unix.EADDRINUSE) {
 			failures[link.RDMA] = l.oldRDMA.Err()
 			l.closeFastLinks()
 			return failures, l.only(failures)
