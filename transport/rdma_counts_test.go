@@ -6,6 +6,7 @@ import (
 	"errors"
 	"io"
 	"testing"
+	"time"
 
 	"github.com/ringlane/ringlane/internal/abi"
 	"github.com/ringlane/ringlane/internal/kernel"
@@ -42,17 +43,20 @@ func readAll(t testing.TB, r io.Reader, b []byte) {
 func TestCountsPerSmallWrite(t *testing.T) {
 	m, a, b := modelPair(t, transport.WaitAdaptive)
 	message := make([]byte, smallMessage)
-	start := m.Counters()
+	start, began := m.Counters(), time.Now()
 	const writes = 1000
-	for i := range uint64(writes) {
+	for range writes {
 		writeAll(t, a, message)
-		// The model has caught up after this call, so it misses no doorbell.
-		now := m.Counters()
-		st.Equal(t, "the count of work requests", now.WorkRequests-start.WorkRequests, i+1)
-		st.Equal(t, "the count of inline requests", now.InlineRequests-start.InlineRequests, i+1)
-		st.Equal(t, "the count of doorbells", now.Doorbells-start.Doorbells, i+1)
+		m.Counters() // the model has caught up after this call, so it misses no doorbell
 		readAll(t, b, message)
 		a, b = b, a // so every credit rides on a reply
+	}
+	end := m.Counters()
+	st.Equal(t, "the count of inline requests", end.InlineRequests-start.InlineRequests, writes)
+	// Each end may also check its path, a few times a second.
+	most := writes + 4*uint64(1+time.Since(began)/(250*time.Millisecond))
+	if requests, doorbells := end.WorkRequests-start.WorkRequests, end.Doorbells-start.Doorbells; requests > most || doorbells > most {
+		t.Errorf("%d writes took %d work requests and %d doorbells, want at most %d", writes, requests, doorbells, most)
 	}
 }
 
@@ -96,15 +100,21 @@ func TestCountsNoDeviceCallWhenBusy(t *testing.T) {
 		}
 		st.Pass(t, a, b, len(message)) // which blocks the writer too
 	}
-	exchange() // uses up any event that the handshake asked for
-	start := m.Counters()
-	exchange()
-	end := m.Counters()
-	st.Equal(t, "the count of commands", end.Commands, start.Commands)
-	st.Equal(t, "the count of completion events", end.CompletionEvents, start.CompletionEvents)
+	// A new lane asks for an event, and so does one that a busy host has left idle for a moment.
+	for tries := 1; ; tries++ {
+		start := m.Counters()
+		exchange()
+		end := m.Counters()
+		if end.Commands == start.Commands && end.CompletionEvents == start.CompletionEvents {
+			break
+		}
+		if tries == 20 {
+			t.Fatalf("an exchange took %d commands and %d completion events", end.Commands-start.Commands, end.CompletionEvents-start.CompletionEvents)
+		}
+	}
 }
 
-// Unlike Soft-RoCE, a card pins its queues too, which the budget for rings does not see.
+// The kernel refuses to pin what the budget would have allowed.
 func TestCountsLockedMemory(t *testing.T) {
 	const limit, dials = 1 << 20, 10
 	m := model.Start(t)

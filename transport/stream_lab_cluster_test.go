@@ -12,6 +12,7 @@ import (
 	"os"
 	"slices"
 	"strconv"
+	"strings"
 	"sync/atomic"
 	"syscall"
 	"testing"
@@ -55,13 +56,14 @@ func TestLabStreamSecondNetwork(t *testing.T) {
 				st.Must(t, st.SwapBytes(c, 100_000))
 			}
 			c := dialOn(t, without.Link.Dialer(), peerAt(without, ip).Address, st.TCP)
-			st.WantText(t, c.Fallback(), "Options.Fabric")
+			st.Eventually(t, "the dial to name its remedy", func() bool { return strings.Contains(fmt.Sprint(c.Fallback()), "Options.Fabric") })
 			st.Must(t, st.SwapBytes(c, 100_000))
+			st.Equal(t, "the count of moves", c.Stats().Moves, 0)
 		})
 	}
 	t.Run("WrongName", func(t *testing.T) {
 		l.Options.Fabric = []string{"net9"}
-		c := dialOn(t, l.Dialer(), peerAt(with, virtual).Address, st.TCP)
+		c := dialOn(t, l.Dialer(), peerAt(without, virtual).Address, st.TCP)
 		st.WantText(t, c.Fallback(), `"net9"`, labtest.Second.Interface())
 		st.Must(t, st.SwapBytes(c, 100_000))
 	})
