@@ -76,7 +76,7 @@ var tests = []test{
 	{name: "pubsub-rate", about: "small messages to lossless subscribers that read every byte; this host", size: 64, conns: []int{1, 3}, driver: pubsubDriver(ringlanePubsub)},
 	{name: "pubsub-large", about: "the same, with large messages built in place", size: 1 << 20, conns: []int{3}, driver: pubsubDriver(ringlanePubsub)},
 	{name: "pubsub-cpu", about: "the same, counting only the publisher's CPU time", size: 64, conns: []int{1, 16}, paced: true, paces: []int{0, 100_000}, driver: pubsubDriver(ringlanePubsub)},
-	{name: "pubsub-idle", about: "CPU time of an idle publisher and its subscribers; this host", size: 64, conns: []int{100}, duration: 5 * time.Second, driver: pubsubDriver(ringlanePubsub)},
+	{name: "pubsub-idle", about: "CPU time of an idle publisher and its subscribers; this host", size: 64, conns: []int{100}, duration: 10 * time.Second, driver: pubsubDriver(ringlanePubsub)},
 }
 
 var links = []link{

@@ -40,7 +40,10 @@ func init() {
 	if len(os.Args) != 9 || os.Args[1] != peerCommand {
 		return
 	}
-	if err := runPubsubPeer(os.Args[2:]); err != nil {
+	// This goroutine is locked to its thread until main begins, which would slow every wait.
+	ended := make(chan error)
+	go func() { ended <- runPubsubPeer(os.Args[2:]) }()
+	if err := <-ended; err != nil {
 		fmt.Fprintln(os.Stderr, err)
 		os.Exit(1)
 	}

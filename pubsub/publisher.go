@@ -138,7 +138,15 @@ func callFill(fill func([]byte) (int, error), b []byte) (int, error) {
 	return n, err
 }
 
+// checkMessage is small enough to be inlined.
 func checkMessage(topic string, size int) error {
+	if uint(len(topic)-1) < MaxTopicLength && size <= MaxMessageSize && topic != AllTopics {
+		return nil
+	}
+	return badMessage(topic, size)
+}
+
+func badMessage(topic string, size int) error {
 	if topic == AllTopics {
 		return invalid("the topic %q is for subscribing only", AllTopics)
 	}

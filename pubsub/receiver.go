@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/ringlane/ringlane/pubsub/internal/wire"
+	"github.com/ringlane/ringlane/pubsub/internal/word"
 )
 
 // receiver is a subscriber on a datagram network. It reads its connection and asks for
@@ -92,7 +93,7 @@ func (s *receiver) receive(ctx context.Context, m *Message) error {
 			topic, data = c.item.topic, slices.Clip(c.item.Body)
 		}
 		st := c.item.stream
-		st.taken.Add(1)
+		word.Increment(&st.taken)
 		c.next.Sequence++
 		name := s.names.Name(topic)
 		if name == "" {
@@ -104,7 +105,7 @@ func (s *receiver) receive(ctx context.Context, m *Message) error {
 		if st.restarted {
 			m.Restarted, st.restarted = true, false
 		}
-		s.received.Add(1)
+		word.Increment(&s.received)
 		return nil
 	}
 	return errClosed

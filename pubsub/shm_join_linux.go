@@ -22,9 +22,6 @@ const (
 	orderTimeout = 100 * time.Millisecond
 	// retryDelay is the wait before publishers are sought again, after one was turned away.
 	retryDelay = 250 * time.Millisecond
-	// silentTicks is the number of ticks in a Timeout. Counting ticks, and not time, leaves
-	// out the time for which this process is paused.
-	silentTicks = 4
 )
 
 // formerLog is what is remembered of a log that has ended.
@@ -221,15 +218,15 @@ func (r *logReader) retire(st *logStream) {
 }
 
 func (r *logReader) runTimer() {
-	ticker := time.NewTicker(max(r.cfg.Timeout/silentTicks, time.Millisecond))
-	defer ticker.Stop()
+	timer := time.NewTimer(r.checkSilence())
+	defer timer.Stop()
 	var chores <-chan time.Time
 	for {
 		select {
 		case <-r.done:
 			return
-		case <-ticker.C:
-			r.checkSilence()
+		case <-timer.C:
+			timer.Reset(r.checkSilence())
 		case <-r.wakeTimer:
 			if chores == nil {
 				chores = time.After(retryDelay)
@@ -256,25 +253,41 @@ func (r *logReader) seekAgain() {
 	}
 }
 
-// checkSilence notices publishers whose processes have stopped running.
-func (r *logReader) checkSilence() {
+// checkSilence notices publishers whose processes have stopped running, and returns when to
+// look again. That is about once in a Timeout, so that an idle subscriber seldom wakes.
+func (r *logReader) checkSilence() time.Duration {
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	now, timeout := r.age(), r.cfg.Timeout
+	next := now + timeout
 	for _, st := range r.streams {
-		if sign := st.log.Beats() + st.log.Tail(); sign != st.sign {
-			st.sign, st.quietTicks = sign, 0
-		} else if st.quietTicks++; st.quietTicks == silentTicks && !st.ended.Load() {
-			st.silent.Store(true)
-			r.notify()
+		beat := st.log.LastBeat()
+		switch sign := beat + st.log.Tail(); {
+		case sign != st.sign:
+			// The beat's time is only a hint: the publisher may be in another time namespace.
+			since := min(max(time.Duration(shmlog.Now()-beat), 0), timeout*3/4)
+			st.sign, st.strikes, st.deadline = sign, 0, now+timeout-since
+		case now < st.deadline:
+		case st.strikes == 0: // both processes may have been paused, so it gets a little longer
+			st.strikes, st.deadline = 1, now+timeout/8
+		default:
+			if st.strikes == 1 && !st.ended.Load() {
+				st.silent.Store(true)
+				r.notify()
+			}
+			st.strikes, st.deadline = 2, now+timeout
 		}
+		next = min(next, st.deadline)
 	}
+	return max(next-now, time.Millisecond)
 }
 
 func (r *logReader) close() {
 	r.notify()
 	r.place.Withdraw()
-	r.receiving.Lock() // a pending Receive is on its way out, and no later one touches a log
-	defer r.receiving.Unlock()
+	for !r.receiving.CompareAndSwap(0, 1) { // a pending Receive is on its way out, and no later one gets in
+		time.Sleep(100 * time.Microsecond)
+	}
 	r.mu.Lock()
 	for _, st := range r.streams {
 		st.log.Close()

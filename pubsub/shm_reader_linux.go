@@ -4,9 +4,11 @@ import (
 	"context"
 	"net"
 	"sync/atomic"
+	"time"
 
 	"github.com/ringlane/ringlane/pubsub/internal/meet"
 	"github.com/ringlane/ringlane/pubsub/internal/shmlog"
+	"github.com/ringlane/ringlane/pubsub/internal/word"
 )
 
 // logReader is a subscriber on "shm". Nothing is buffered in the background: Receive
@@ -47,8 +49,9 @@ type logStream struct {
 	replaced atomic.Bool // a later run has its name
 
 	// These belong to the timer.
-	sign       uint64
-	quietTicks int
+	sign     uint64        // changes while the publisher runs
+	deadline time.Duration // by when it must have changed
+	strikes  int           // deadlines that it has missed in a row
 
 	// These belong to Receive.
 	restarted bool     // it has yet to say so
@@ -87,14 +90,14 @@ func (r *logReader) receive(ctx context.Context, m *Message) error {
 			continue
 		}
 		if m.Topic = r.names.Name(topic); m.Topic == "" {
-			r.filtered.Add(1)
+			word.Increment(&r.filtered)
 			continue
 		}
 		m.Data, m.Publisher, m.Sequence, m.From = data, st.id, sequence, r.addr
 		if st.restarted {
 			m.Restarted, st.restarted = true, false
 		}
-		r.received.Add(1)
+		word.Increment(&r.received)
 		return nil
 	}
 	return errClosed
@@ -144,7 +147,7 @@ func (r *logReader) fill(st *logStream) error {
 	lost, err := st.log.Fill(&r.buffer, func(topic []byte) bool {
 		wanted := r.names.Name(topic) != ""
 		if !wanted {
-			r.filtered.Add(1)
+			word.Increment(&r.filtered)
 		}
 		return wanted
 	})

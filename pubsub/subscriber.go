@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/ringlane/ringlane/pubsub/internal/topics"
+	"github.com/ringlane/ringlane/pubsub/internal/word"
 )
 
 // maxFormer bounds the ended streams that are remembered beyond MaxPublishers.
@@ -34,7 +35,7 @@ type Subscriber struct {
 	closed                  atomic.Bool
 	received, filtered      atomic.Uint64
 
-	receiving sync.Mutex // held by Receive; guards names, and Receive's place in packets or logs
+	receiving atomic.Uint64 // a lock, which is 1 during Receive; guards names, and Receive's place in packets or logs
 	names     topics.Namer
 
 	mu    sync.Mutex // also guards the rest of packets and logs
@@ -141,13 +142,13 @@ func (s *Subscriber) age() time.Duration { return time.Since(s.born) }
 // After Close it returns net.ErrClosed. If the connection fails for good, it returns the
 // messages that had arrived, and then that failure.
 func (s *Subscriber) Receive(ctx context.Context) (m Message, err error) {
-	if !s.receiving.TryLock() {
+	if !s.receiving.CompareAndSwap(0, 1) {
 		if s.closed.Load() {
 			return m, errClosed
 		}
 		return m, invalid("Receive is already running (call it from one goroutine)")
 	}
-	defer s.receiving.Unlock()
+	defer word.Store(&s.receiving, 0)
 	switch {
 	case s.topics.Untouched() && !s.closed.Load():
 		err = invalid("nothing is subscribed to (call Subscribe or SubscribePattern first; AllTopics is every topic)")

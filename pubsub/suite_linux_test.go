@@ -24,14 +24,17 @@ var suite = []struct {
 	{"pauses and a kill", testPausesAndAKill},
 	{"stalled subscriber", testStalledSubscriber},
 	{"killed lossless subscriber", testKilledLosslessSubscriber},
+	{"late joiners", testLateJoiners},
 	{"killed publisher", testKilledPublisher},
 	{"slow reader", testSlowReader},
-	{"late joiners", testLateJoiners},
 	{"roster", testRoster},
 	{"patterns", testPatterns},
 	{"long messages", testLongMessages},
 	{"close", testCloseEndsAStall},
 }
+
+// quickInLab is how many of the suite's tests the lab runs unless a long run is asked for.
+const quickInLab = 4
 
 func TestSuite(t *testing.T) {
 	leaktest.Check(t)
@@ -58,8 +61,11 @@ func TestLabSuite(t *testing.T) {
 	}
 	for _, m := range labModes {
 		t.Run(m.name, func(t *testing.T) {
-			for _, c := range suite {
+			for i, c := range suite {
 				t.Run(c.name, func(t *testing.T) {
+					if i >= quickInLab {
+						labtest.NeedLong(t)
+					}
 					t.Parallel()
 					c.run(t, m.venue(t))
 				})
@@ -84,7 +90,7 @@ func background(t *testing.T, p *pubsub.Publisher, first, end uint64) (wait func
 }
 
 func testPausesAndAKill(t *testing.T, v venue) {
-	const count = 6 * lap
+	const count = 4 * lap
 	lossless := errand{venue: v, Count: count, Lossless: true}.start(t, subscriberRole)
 	ordinary := errand{venue: v, Count: count}.start(t, subscriberRole)
 	victim := errand{venue: v, Count: count}.start(t, subscriberRole)

@@ -54,7 +54,7 @@ type header struct {
 	// reader that loads it first never gets too high a count.
 	expired atomic.Uint64
 	recent  atomic.Uint64 // where one of the newest records starts
-	beats   atomic.Uint64 // grows while the writer's process runs
+	beat    atomic.Uint64 // the time of the writer's last heartbeat
 	closed  atomic.Uint32 // not 0 once the last record has been written
 	readers atomic.Uint32 // how many there are
 	core    atomic.Uint32 // the writer's CPU, counting from 1

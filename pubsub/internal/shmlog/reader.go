@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 
 	"github.com/ringlane/ringlane/mmap"
+	"github.com/ringlane/ringlane/pubsub/internal/word"
 )
 
 const (
@@ -31,7 +32,7 @@ func (b *Buffer) sized(n int) []byte {
 	return b.b[:n]
 }
 
-// A Reader follows a log. One goroutine at a time may use it, but Tail, Beats,
+// A Reader follows a log. One goroutine at a time may use it, but Tail, LastBeat,
 // Ended and NoteProgress may be called concurrently with anything except Close.
 type Reader struct {
 	mappings []*mmap.Mapping
@@ -147,8 +148,8 @@ func (r *Reader) copyOut(buffer *Buffer, from []byte) []byte {
 }
 
 func lengths(record []byte) (topic int, data uint32) {
-	word := le.Uint64(record)
-	return int(uint8(word >> 32)), uint32(word)
+	first := le.Uint64(record)
+	return int(uint8(first >> 32)), uint32(first)
 }
 
 // Next returns the next record that Fill has copied, or a nil topic if there is
@@ -168,7 +169,7 @@ func (r *Reader) Next() (topic, data []byte, sequence uint64) {
 	if r.batch = b[size:]; len(r.batch) == 0 {
 		r.release()
 	} else {
-		r.slot.sequence.Store(sequence + 1)
+		word.Store(&r.slot.sequence, sequence+1)
 	}
 	return b[recordHeader:][:t], b[recordHeader+padded(t):][:d:d], sequence
 }
@@ -178,7 +179,7 @@ func (r *Reader) release() {
 	if r.slot.position.Load() == r.at.Position && r.slot.sequence.Load() == r.at.Sequence {
 		return
 	}
-	r.slot.sequence.Store(r.at.Sequence)
+	word.Store(&r.slot.sequence, r.at.Sequence)
 	r.slot.position.Store(r.at.Position)
 	if at := r.slot.wakeAt.Load(); at != 0 && at <= r.at.Position && r.slot.wakeAt.CompareAndSwap(at, 0) {
 		r.wake()
@@ -198,8 +199,8 @@ func (r *Reader) Sleep() {
 // all, so that one that is busy with other logs is not taken for stalled.
 func (r *Reader) NoteProgress(messages uint64) { r.slot.progress.Store(messages) }
 
-// Beats returns a number that changes while the writer's process runs.
-func (r *Reader) Beats() uint64 { return r.header.beats.Load() }
+// LastBeat returns the time of the writer's last heartbeat, on the clock of [Now].
+func (r *Reader) LastBeat() uint64 { return r.header.beat.Load() }
 
 // Ended reports whether the writer has closed in good order.
 func (r *Reader) Ended() bool { return r.header.closed.Load() != 0 }

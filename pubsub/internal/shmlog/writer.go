@@ -75,6 +75,7 @@ func Create(capacity int) (_ *Writer, err error) {
 		return nil, err
 	}
 	w.header = overlay[header](log.Bytes())
+	w.Beat()
 	var page *mmap.Mapping
 	if w.bellFile, page, err = newPage("ringlane-pubsub-bell"); err != nil {
 		return nil, err
@@ -214,7 +215,7 @@ func (w *Writer) Commit(size int) {
 func (w *Writer) Rung() bool { return w.bell.rung.Load() != 0 && w.bell.rung.Swap(0) != 0 }
 
 // Beat shows readers that the writer is alive.
-func (w *Writer) Beat() { w.header.beats.Add(1) }
+func (w *Writer) Beat() { w.header.beat.Store(Now()) }
 
 // SetReaders tells readers how many they are.
 func (w *Writer) SetReaders(n int) { w.header.readers.Store(uint32(n)) }

@@ -2,7 +2,6 @@
 package topics
 
 import (
-	"bytes"
 	"sync"
 	"sync/atomic"
 )
@@ -86,7 +85,7 @@ type Namer struct {
 
 // Name returns the topic as a string, or "" if it is not subscribed to.
 func (n *Namer) Name(topic []byte) string {
-	if version := n.Set.version.Load(); version != n.version || !bytes.Equal(topic, n.last) {
+	if version := n.Set.version.Load(); version != n.version || string(topic) != string(n.last) {
 		n.version, n.last, n.lastName = version, append(n.last[:0], topic...), n.lookUp(topic)
 	}
 	return n.lastName
