@@ -6,6 +6,7 @@ package link
 
 import (
 	"net/netip"
+	"sync/atomic"
 
 	"github.com/ringlane/ringlane/ring"
 )
@@ -86,6 +87,18 @@ type Lane struct {
 	Send    *ring.Writer
 	// Chunk is the most bytes to publish at once, so that copying overlaps the peer's work.
 	Chunk int
+	// Signals may be nil.
+	Signals *Signals
+}
+
+// Signals are words that tell when a call of the driver would do nothing. A small
+// read or write costs so little that those calls would be a good part of it. A
+// driver that has signals needs no Poll. They are valid until Free.
+type Signals struct {
+	// Peer returns 0 while both State and PeerEnd are 0.
+	State, PeerEnd *atomic.Uint32
+	// Sent does nothing while PeerAsleep[In] is 0, nor Consumed while PeerAsleep[Out] is.
+	PeerAsleep [2]*atomic.Uint32
 }
 
 // A Driver makes the bytes of one lane's send ring appear in the peer's receive

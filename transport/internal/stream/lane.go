@@ -92,6 +92,11 @@ func (s *Stream) newLane(raw *link.Lane, t Terms) *Lane {
 	return l
 }
 
+// calm reports whether the lane's signals show that neither end has begun to end it.
+func (l *Lane) calm() bool {
+	return l.Signals != nil && l.Signals.State.Load()|l.Signals.PeerEnd.Load() == 0
+}
+
 func (s *Stream) attach(l *Lane) (*Lane, error) {
 	if old := s.newest(); old != nil && !old.terms.Fixed {
 		s.abandon(old, errPeerLost)

@@ -16,8 +16,11 @@ const (
 	// maxSmallPeek is the most that Peek copies out of a ring. Such a copy costs
 	// next to nothing, and a program that never ends its loan keeps no page of the ring.
 	maxSmallPeek = 512
-	// trickle is the batch of bytes below which a reader is on its writer's heels.
-	trickle = 2 << 10
+	// trickle is the batch of bytes below which a reader is on its writer's heels. It
+	// then pauses once, and again for each pauseStep bytes in the batch, up to maxPauses.
+	trickle   = 16 << 10
+	pauseStep = 256
+	maxPauses = 4
 )
 
 var (
@@ -31,9 +34,12 @@ type readable Lane
 
 func (l *readable) Ready() bool {
 	in := &l.stream.in
-	l.Poll()
+	calm := (*Lane)(l).calm()
+	if !calm {
+		l.Poll()
+	}
 	n, err := l.Receive.Buffered(in.need)
-	return n >= in.need || err != nil || in.interrupted() || l.Peer() != 0
+	return n >= in.need || err != nil || in.interrupted() || !calm && l.Peer() != 0
 }
 
 // enterRead begins a call that receives, which ends any loan.
@@ -85,7 +91,9 @@ func (s *Stream) read(p []byte) (int, error) {
 			have, err := s.awaitRing(l, 1)
 			if have > 0 {
 				n, _ := l.Receive.Read(p) // cannot fail: the bytes are there
-				l.Consumed()
+				if l.Signals == nil || l.Signals.PeerAsleep[link.Out].Load() != 0 {
+					l.Consumed()
+				}
 				return n, nil
 			}
 			if err != nil {
@@ -152,12 +160,15 @@ func (s *Stream) awaitRing(l *Lane, need int) (int, error) {
 
 // hangBack comes before a load of the writer's cursor. Each load takes that
 // cache line from the writer, and stalls its next write. So a reader that is
-// getting small batches, and not answering them, lets the next one grow.
+// getting small batches, and not answering them, lets the next one grow. The
+// pause follows the last batch, so only a writer that is running flat out gets a long one.
 func (s *Stream) hangBack(l *Lane) {
 	last := &s.in.lastLook
 	read, written := l.Receive.Position(), l.Send.Published()
 	if l.shared != nil && written == last.written && read-last.read < trickle {
-		l.waiters[link.In].HangBack()
+		for range min(1+(read-last.read)/pauseStep, maxPauses) {
+			l.waiters[link.In].HangBack()
+		}
 	}
 	last.read, last.written = read, written
 }

@@ -24,8 +24,12 @@ func (l *Lane) peerEnding() bool { return l.Peer()&^link.Finished != 0 }
 // enterWrite begins a call that sends, which ends any loan.
 func (s *Stream) enterWrite() {
 	s.out.mu.Lock()
-	if s.out.lent != nil && !s.out.closed() {
-		s.out.endLoan()
+	s.out.reclaim()
+}
+
+func (out *outbound) reclaim() {
+	if out.lent != nil && !out.closed() {
+		out.endLoan()
 	}
 }
 
@@ -41,10 +45,23 @@ func (s *Stream) checkWrite() error {
 }
 
 // Write is as for [net.Conn].
-func (s *Stream) Write(p []byte) (int, error) {
-	s.enterWrite()
-	n, err := s.write(p)
-	s.leave(&s.out.side)
+func (s *Stream) Write(p []byte) (n int, err error) {
+	out := &s.out
+	out.mu.Lock()
+	// This is writeRing for the usual case, with no call that it can do without.
+	if l := out.lane; l != nil && len(p) > 0 && len(p) <= l.Chunk && out.lent == nil && out.stop.Load() == 0 && l.calm() {
+		n, _ = l.Send.Write(p) // what does not fit, or fails, takes the long way
+		if n > 0 && (!l.calm() || l.Signals.PeerAsleep[link.In].Load() != 0) {
+			s.sent(l)
+		}
+	}
+	if n == 0 || n < len(p) {
+		out.reclaim()
+		var rest int
+		rest, err = s.write(p[n:])
+		n += rest
+	}
+	s.leave(&out.side)
 	return n, err
 }
 

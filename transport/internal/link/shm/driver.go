@@ -97,7 +97,8 @@ func open(seg *segment, r role, sock *Socket, o link.Options) (*link.Lane, error
 		return nil, err
 	}
 	route := link.Route{Kind: link.SHM, Ring: seg.Ring, Dir: sock.dir}
-	return &link.Lane{Driver: d, Route: route, Receive: d.receive, Send: d.send, Chunk: min(chunk, seg.Ring/2)}, nil
+	signals := &link.Signals{State: &d.state, PeerEnd: d.peer.end, PeerAsleep: d.peer.asleep}
+	return &link.Lane{Driver: d, Route: route, Signals: signals, Receive: d.receive, Send: d.send, Chunk: min(chunk, seg.Ring/2)}, nil
 }
 
 // Offer makes the dialer's end of a lane on a new file, which the caller sends
