@@ -147,6 +147,31 @@ func TestPublisherThatComesAndGoesDuringAPause(t *testing.T) {
 	}
 }
 
+// The default Buffer holds these at once, on a real socket.
+func TestLongMessagesAtFullSize(t *testing.T) {
+	labtest.NeedLong(t)
+	for _, c := range []struct{ publishers, size, history int }{{2, 32 << 20, 0}, {100, 1 << 20, 4 << 20}} {
+		v := udpMulticast(t)
+		s := v.subscriber(t, pubsub.SubscriberConfig{}, "t")
+		message := make([]byte, c.size)
+		var wg sync.WaitGroup
+		for range c.publishers {
+			p := v.publisher(t, pubsub.PublisherConfig{Rate: 20e6, History: c.history})
+			wg.Go(func() {
+				if err := p.Publish("t", message); err != nil {
+					t.Error(err)
+				}
+			})
+		}
+		for range c.publishers {
+			if m, err := s.Receive(patient(t)); err != nil || len(m.Data) != c.size {
+				t.Errorf("%+v: %d bytes, %v", c, len(m.Data), err)
+			}
+		}
+		wg.Wait()
+	}
+}
+
 // Each publisher laps its history while no subscriber reads. A long run has 100 of each.
 func TestMemoryWithManyOfEach(t *testing.T) {
 	const bound, size = 64 << 10, 2000

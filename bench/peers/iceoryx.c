@@ -45,9 +45,9 @@ static void join(const char *address, const char *out, const char *in, size_t si
 		options.queueFullPolicy = QueueFullPolicy_BLOCK_PRODUCER;
 		sub = iox_sub_init(&sub_storage, "bench", "bench", in, &options);
 	}
-	while (pub != NULL && !iox_pub_has_subscribers(pub))
+	while ((pub != NULL && !iox_pub_has_subscribers(pub)) || (sub != NULL && iox_sub_get_subscription_state(sub) != SubscribeState_SUBSCRIBED))
 		usleep(1000);
-	usleep(250000); // RouDi connects ports every 100 ms, and tells nobody when it has
+	usleep(150000); // RouDi connects ports every 100 ms, and shows that a little before it is done
 }
 
 static void *loan(size_t size) {
