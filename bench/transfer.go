@@ -148,6 +148,7 @@ var plainCopy = driver{
 	},
 	server: func(v *service) error {
 		v.ready <- "none"
+		<-v.ctx.Done()
 		return nil
 	},
 }

@@ -72,18 +72,25 @@ func TestCountsPerBatch(t *testing.T) {
 	}
 	ctx, h := t.Context(), remote.Handle()
 	st.Must(t, a.Read(ctx, local, h, ranges...))
-	for _, call := range []func(context.Context, *Region, Handle, ...Range) error{a.Read, a.Write} {
-		for range 10 {
-			before := m.Counters()
-			st.Must(t, call(ctx, local, h, ranges...))
-			after := m.Counters()
-			st.Equal(t, "doorbells", after.Doorbells-before.Doorbells, 2)
-			st.Equal(t, "work requests", after.WorkRequests-before.WorkRequests, blocks)
-			st.Equal(t, "completions", after.SignalledCompletions-before.SignalledCompletions, 2)
-			st.Equal(t, "registrations", after.Registrations, before.Registrations)
-			st.Equal(t, "system calls", after.Commands+after.EventReads, before.Commands+before.EventReads)
+	type counts struct{ doorbells, requests, completions, registrations, systemCalls uint64 }
+	const batches = 20
+	want := counts{doorbells: 2 * batches, requests: blocks * batches, completions: 2 * batches}
+	var got counts
+	for range 5 { // the stream may still be returning credit for the first round's request
+		before := m.Counters()
+		for range batches / 2 {
+			st.Must(t, cmp.Or(a.Read(ctx, local, h, ranges...), a.Write(ctx, local, h, ranges...)))
+		}
+		after := m.Counters()
+		got = counts{
+			after.Doorbells - before.Doorbells, after.WorkRequests - before.WorkRequests, after.SignalledCompletions - before.SignalledCompletions,
+			after.Registrations - before.Registrations, after.Commands + after.EventReads - before.Commands - before.EventReads,
+		}
+		if got == want {
+			return
 		}
 	}
+	t.Errorf("%d batches on two cards cost %+v, want %+v", batches, got, want)
 }
 
 func TestRegistrationsForManyPeers(t *testing.T) {

@@ -113,7 +113,7 @@ func (e *Engine) Register(b []byte, a Access) (*Region, error) {
 		return nil, opError("register", err)
 	}
 	r := &Region{free: func() {}}
-	r.memory.Bytes, r.memory.ReadOnly = b[:len(b):len(b)], !writable(b)
+	r.memory.Bytes, r.memory.ReadOnly = b[:len(b):len(b)], !writable(&b[0]) || !writable(&b[len(b)-1])
 	if r.memory.ReadOnly && a&RemoteWrite != 0 {
 		return nil, opError("register", fmt.Errorf("%w: the memory is read-only (map it for writing, or leave out RemoteWrite)", ErrAccess))
 	}
