@@ -7,6 +7,7 @@ import (
 	"debug/buildinfo"
 	"fmt"
 	"os/exec"
+	"path/filepath"
 	"strconv"
 
 	"github.com/ringlane/ringlane/bench/internal/results"
@@ -64,11 +65,11 @@ func findProgram(name string) (string, error) {
 	return path, nil
 }
 
-// buildVersion describes a build of this program by the version that go build stamped on it.
+// buildVersion describes a build of this program by the version that go build stamped on it, or
+// else by its name.
 func buildVersion(path string) string {
-	version := "an unknown version"
 	if info, err := buildinfo.ReadFile(path); err == nil && info.Main.Version != "" && info.Main.Version != "(devel)" {
-		version = info.Main.Version
+		return "shm in Ringlane " + info.Main.Version
 	}
-	return "shm in Ringlane " + version
+	return "shm in " + filepath.Base(path)
 }

@@ -96,6 +96,9 @@ func pingPong(w *worker, c net.Conn, out, in []byte) error {
 	return nil
 }
 
+// warmDials is enough connections for a dialer to learn that those to a new address are short.
+const warmDials = 32
+
 func dialClient(t *trial) error {
 	out, in := payload(t.Size), t.replies()
 	last := make([]stream, t.Conns)
@@ -109,6 +112,11 @@ func dialClient(t *trial) error {
 		return errors.Join(use(c, out, in[w.index]), c.Close())
 	}
 	err := t.warmUp(t.Conns, func(w *worker) error {
+		for range warmDials / t.Conns {
+			if err := visit(w, checkedExchange); err != nil {
+				return err
+			}
+		}
 		return w.repeat(func() error { return visit(w, checkedExchange) })
 	})
 	if err != nil {

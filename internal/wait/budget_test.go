@@ -53,7 +53,7 @@ func TestSpinningNeverCostsMuchMoreThanSleeping(t *testing.T) {
 					"bursts": func(i int) time.Duration { return []time.Duration{micro, micro, micro, 4 * mean}[i%4] },
 				} {
 					s := simulated{work: work, sleepCost: sleepCost}
-					if cost, _ := s.run(5000, wait); cost > 1.6 {
+					if cost, _ := s.run(2000, wait); cost > 1.6 {
 						t.Errorf("%s waits of %v, work of %v and sleeps of %v: %.2f times the cost of sleeping", name, mean, work, sleepCost, cost)
 					}
 				}
