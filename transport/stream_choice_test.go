@@ -11,7 +11,9 @@ import (
 	"log/slog"
 	"net"
 	"net/netip"
+	"os"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -68,6 +70,7 @@ func TestStreamDefaults(t *testing.T) {
 func TestStreamPlainServer(t *testing.T) { onRingLinks(t, testPlainServer) }
 
 func testPlainServer(t *testing.T, l st.Link) {
+	l.Options.HandshakeTimeout = 50 * time.Millisecond
 	ln := listenPlain(t, l.Host)
 	before := transport.ProcessStats()[linkNamed(t, l.Name)].Fallbacks[transport.ReasonPeer]
 	for range 2 {
@@ -108,7 +111,7 @@ func TestStreamRequiredLink(t *testing.T) {
 // A client that keeps dialing while its server restarts must not end up on TCP.
 func TestStreamRedial(t *testing.T) {
 	onRingLinks(t, func(t *testing.T, l st.Link) {
-		address := spoiledAddress(l.Host)
+		address := freeAddress(l.Host)
 		for range 2 {
 			st.WantOpError(t, dialError(t, l.Dialer(), "tcp", address), "dial", syscall.ECONNREFUSED)
 			p := l.StartPeerAt(t, address)
@@ -118,35 +121,6 @@ func TestStreamRedial(t *testing.T) {
 			st.WantAny(t, st.ReadError(c), io.EOF, syscall.ECONNRESET)
 		}
 	})
-}
-
-// A stranger answers on a fast link for a port that a plain server has. It returns its answer to
-// a hello; nil means silence.
-type stranger struct {
-	name   string
-	answer func(hello []byte) []byte
-	reason transport.Reason
-	cure   string
-}
-
-// strangers are given the magic of the link's answer.
-func strangers(magic string) []stranger {
-	return []stranger{
-		{"Echo", func(hello []byte) []byte { return hello }, transport.ReasonPeer, "Ringlane"},
-		{"Garbage", func([]byte) []byte { return st.Bytes(1, 48) }, transport.ReasonPeer, "Ringlane"},
-		{"OtherVersion", func([]byte) []byte { return append([]byte(magic+"\x07"), make([]byte, 43)...) }, transport.ReasonVersion, "upgrade"},
-		{"Silent", func([]byte) []byte { return nil }, transport.ReasonTimeout, "HandshakeTimeout"},
-	}
-}
-
-func (s stranger) meet(t *testing.T, l st.Link, ln *net.TCPListener) {
-	if s.reason == transport.ReasonTimeout {
-		l.Options.HandshakeTimeout = 20 * time.Millisecond
-	}
-	wantReason(t, meetPlainServer(t, l.Dialer(), ln), l.Name, s.reason, s.cure)
-	if s.reason != transport.ReasonTimeout {
-		wantReason(t, dialError(t, l.Dialer(), l.Name, ln.Addr().String()), l.Name, s.reason, s.cure)
-	}
 }
 
 // rendezvousOf returns the abstract socket name on which a listener offers shm.
@@ -159,84 +133,46 @@ func rendezvousOf(t *testing.T, ln syscall.Conn) string {
 	return fmt.Sprint("@ringlane/", uint32(info.Ino))
 }
 
-func TestStreamStrangerOnSHM(t *testing.T) {
-	st.CheckLeaks(t)
-	for _, s := range strangers("RLsa") {
-		t.Run(s.name, func(t *testing.T) {
-			ln := listenPlain(t, shmLink.Host)
-			rendezvous, err := net.Listen("unix", rendezvousOf(t, ln))
-			st.Must(t, err)
-			st.Keep(t, rendezvous)
-			go func() {
-				for c, err := rendezvous.Accept(); err == nil; c, err = rendezvous.Accept() {
-					hello := make([]byte, 64)
-					_, _ = io.ReadFull(c, hello)
-					_, _ = c.Write(s.answer(hello))
-					_, _ = io.Copy(io.Discard, c)
-					_ = c.Close()
-				}
-			}()
-			s.meet(t, shmLink, ln)
-		})
-	}
-}
-
-// holdRDMAPort listens on an RDMA port, and accepts requests with the given private data.
-func holdRDMAPort(t *testing.T, address string, answer func(hello []byte) []byte) *cm.ID {
+// holdRDMAPort listens on an RDMA port, and answers nobody.
+func holdRDMAPort(t *testing.T, address string) {
 	t.Helper()
 	channel, err := cm.Open()
 	st.Must(t, err)
 	st.Keep(t, channel)
-	id, err := channel.NewID(cm.Config{Handler: func(e cm.Event) {
-		if e.Type != cm.EventConnectRequest {
-			return
-		}
-		if data := answer(e.Peer.PrivateData); data != nil {
-			_ = e.ID.StartAccept(cm.Params{PrivateData: data, QPN: 0x7777}) // the dialer may have left
-		}
-	}})
+	id, err := channel.NewID(cm.Config{Handler: func(cm.Event) {}})
 	st.Must(t, err)
 	st.Must(t, id.Bind(cm.IP(netip.MustParseAddrPort(address))))
 	st.Must(t, id.Listen(0))
-	return id
 }
 
-func TestStreamStrangerOnRDMA(t *testing.T) {
-	startModel(t)
-	testStrangerOnRDMA(t, modelLink)
+// Anyone can take the names of the first release's handshakes. That costs a listener none of its
+// links, and brings the taker no connection.
+func TestStreamSquatters(t *testing.T) {
+	onRingLinks(t, testSquatters)
 }
 
-func testStrangerOnRDMA(t *testing.T, l st.Link) {
-	for _, s := range strangers("RLra") {
-		t.Run(s.name, func(t *testing.T) {
-			ln := listenPlain(t, l.Host)
-			holdRDMAPort(t, ln.Addr().String(), s.answer)
-			s.meet(t, l, ln)
-			// The next dial does not ask again, so it does not wait either.
-			wantReason(t, meetPlainServer(t, l.Dialer(), ln), st.RDMA, s.reason, "not tried again")
-		})
+func testSquatters(t *testing.T, l st.Link) {
+	socket := listenPlain(t, l.Host)
+	address := socket.Addr().String()
+	squatter, err := net.ListenUnix("unix", &net.UnixAddr{Name: rendezvousOf(t, socket)})
+	st.Must(t, err)
+	if st.Keep(t, squatter); l.Name == st.RDMA {
+		holdRDMAPort(t, address)
 	}
-	t.Run("Listen", func(t *testing.T) {
-		address := spoiledAddress(l.Host)
-		holdRDMAPort(t, address, strangers("")[0].answer)
-		err := listenError(t, l.ListenConfig(), st.RDMA, address)
-		st.WantOpError(t, err, "listen", syscall.EADDRINUSE)
-		st.WantText(t, err, "rdma resource show")
-
-		ln := listenOn(t, l.ListenConfig(), "tcp", address)
-		st.WantAny(t, ln.Fallback(), syscall.EADDRINUSE)
-		st.Works(t, dialOn(t, l.Dialer(), address, st.TCP), tcpLink.Accept(t, ln))
-		st.WantNoAccept(t, ln)
-	})
+	ln, err := l.ListenConfig().Wrap(socket)
+	st.Must(t, err)
+	st.Keep(t, ln)
+	st.Works(t, l.Dial(t, address), l.Accept(t, ln))
+	st.WantNoAccept(t, squatter)
 }
 
-// The kernel's choice of a free TCP port may be taken on RDMA.
+// The kernel's choice of a free TCP port may be taken on RDMA, where an rdma listener needs it too.
 func TestStreamAnyPort(t *testing.T) {
 	startModel(t)
 	free := plainLink.Listen(t)
 	config, taken := modelLink.ListenConfig(), free.Addr().String()
 	st.Must(t, free.Close())
-	holdRDMAPort(t, taken, strangers("")[0].answer)
+	holdRDMAPort(t, taken)
 	port, sockets := uint32(netip.MustParseAddrPort(taken).Port()), 0
 	config.SetMultipathTCP(false)
 	config.Control = func(_, _ string, c syscall.RawConn) (err error) {
@@ -245,7 +181,7 @@ func TestStreamAnyPort(t *testing.T) {
 		}
 		return nil
 	}
-	ln, err := config.Listen(t.Context(), "tcp", modelLink.Host+":0")
+	ln, err := config.Listen(t.Context(), st.RDMA, modelLink.Host+":0")
 	if errors.Is(err, unix.ENOPROTOOPT) {
 		t.Skip("choosing a socket's ephemeral ports takes Linux 6.3")
 	}
@@ -286,48 +222,85 @@ func TestStreamNoDevice(t *testing.T) {
 	st.Works(t, c, tcpLink.Accept(t, ln))
 }
 
-func TestStreamLogger(t *testing.T) {
-	startModel(t).SetLockedLimit(4096)
-	ln := listenPlain(t, "127.0.0.1")
-	var text bytes.Buffer
-	transport.SetLogger(slog.New(slog.NewTextHandler(&text, &slog.HandlerOptions{Level: slog.LevelDebug})))
-	defer transport.SetLogger(nil)
-	d := &transport.Dialer{Options: transport.Options{HandshakeTimeout: st.Patience}}
-	dialOn(t, d, ln.Addr().String(), st.TCP)
-	for _, want := range []string{
-		`level=DEBUG msg="ringlane: link not used" link=shm reason=peer address=` + ln.Addr().String(),
-		`level=WARN msg="ringlane: link not used" link=rdma reason=locked-memory`,
-		`level=DEBUG msg="ringlane: connection open" link=tcp`,
-	} {
-		if !strings.Contains(text.String(), want) {
-			t.Errorf("the log lacks %s:\n%s", want, &text)
-		}
-	}
-	transport.SetLogger(nil)
-	text.Reset()
-	dialOn(t, d, ln.Addr().String(), st.TCP)
-	st.Equal(t, "the log with no logger", text.String(), "")
+// A lockedBuffer takes a log that connections write to in the background.
+type lockedBuffer struct {
+	mu   sync.Mutex
+	text bytes.Buffer
 }
 
-// A dial ends with its context, also while it waits for a fast link's answer, and the server
-// is left with no connection.
+func (b *lockedBuffer) Write(p []byte) (int, error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.text.Write(p)
+}
+
+func (b *lockedBuffer) String() string {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.text.String()
+}
+
+func (b *lockedBuffer) want(t *testing.T, lines ...string) {
+	t.Helper()
+	defer func() {
+		if t.Failed() {
+			t.Log(b)
+		}
+	}()
+	for _, line := range lines {
+		st.Eventually(t, "the log to have "+line, func() bool { return strings.Contains(b.String(), line) })
+	}
+}
+
+func startLog(t *testing.T) *lockedBuffer {
+	log := new(lockedBuffer)
+	transport.SetLogger(slog.New(slog.NewTextHandler(log, &slog.HandlerOptions{Level: slog.LevelDebug})))
+	t.Cleanup(func() { transport.SetLogger(nil) })
+	return log
+}
+
+func TestStreamLogger(t *testing.T) {
+	startModel(t)
+	t.Setenv("RINGLANE_LINK", "tcp")
+	log := startLog(t)
+	address := listenOn(t, modelLink.ListenConfig(), "tcp", "127.0.0.1:0").Addr().String()
+	d := &transport.Dialer{Options: transport.Options{HandshakeTimeout: st.Patience, LockedMemory: 4096}}
+	dialOn(t, d, address, st.TCP)
+	log.want(t,
+		`level=WARN msg="ringlane: unknown variable" name=RINGLANE_LINK`,
+		`level=DEBUG msg="ringlane: link not used" link=shm reason=peer address=`+address,
+		`level=WARN msg="ringlane: link not used" link=rdma reason=locked-memory`,
+		`level=DEBUG msg="ringlane: connection open" link=tcp`,
+	)
+	transport.SetLogger(nil)
+	before := log.String()
+	dialOn(t, d, address, st.TCP)
+	st.Equal(t, "the log with no logger", log.String(), before)
+}
+
+// A "tcp" dial to a stopped server ends at once, as package net's does. One that needs a fast link
+// waits for the server, and ends with its context.
 func TestStreamDialCancelled(t *testing.T) {
 	onRingLinks(t, func(t *testing.T, l st.Link) {
 		p := l.StartPeer(t)
 		p.Freeze(t)
-		for _, network := range []string{"tcp", l.Name} {
-			ctx, cancel := context.WithCancel(t.Context())
-			dialing := st.Go(func() error { _, err := l.Dialer().DialContext(ctx, network, p.Address); return err })
-			dialing.Blocks(t)
-			cancel()
-			st.WantOpError(t, dialing.Wait(t), "dial", context.Canceled)
-		}
+		early, err := l.Dialer().Dial("tcp", p.Address)
+		st.Must(t, err)
+		st.Keep(t, early)
+
+		ctx, cancel := context.WithCancel(t.Context())
+		dialing := st.Go(func() error { _, err := l.Dialer().DialContext(ctx, l.Name, p.Address); return err })
+		dialing.Blocks(t)
+		cancel()
+		st.WantOpError(t, dialing.Wait(t), "dial", context.Canceled)
+
 		d := l.Dialer()
 		d.Timeout = 20 * time.Millisecond
 		if err, _ := errors.AsType[net.Error](dialError(t, d, l.Name, p.Address)); !err.Timeout() {
 			t.Fatalf("%q is not a timeout", err)
 		}
 		p.Thaw()
+		st.Equal(t, "the link of the dial that did not wait", st.LinkOf(early), l.Name)
 		c := p.Open(t, st.Echo)
 		st.Pass(t, c, c, 1000)
 		p.Finish(t)
@@ -338,21 +311,97 @@ func TestStreamDialCancelled(t *testing.T) {
 func TestStreamHandshakeRace(t *testing.T) {
 	onRingLinks(t, func(t *testing.T, l st.Link) {
 		landed := map[string]int{}
-		for timeout := time.Microsecond; landed[l.Name] < 5; timeout += timeout / 4 {
-			ln := listenOn(t, l.ListenConfig(), "tcp", spoiledAddress(l.Host))
+		for timeout := time.Microsecond; landed[l.Name] < 5 && timeout < st.Patience; timeout += timeout / 4 {
+			ln := l.Listen(t)
 			d := l.Dialer()
 			d.HandshakeTimeout = timeout
 			conn, err := d.Dial("tcp", ln.Addr().String())
 			st.Must(t, err)
-			link := st.LinkOf(st.Keep(t, conn))
-			landed[link]++
-			server := st.Loopback(link).Accept(t, ln)
+			server, err := ln.Accept()
+			st.Must(t, err)
 			st.Works(t, server, conn)
+			landed[st.LinkOf(conn)]++
 			st.Must(t, errors.Join(conn.Close(), server.Close(), ln.SetDeadline(time.Now().Add(time.Millisecond))))
 			_, err = ln.Accept()
 			st.WantTimeout(t, err, "accept")
 			st.Must(t, ln.Close())
 		}
-		t.Log(landed)
+		if landed[st.TCP] == 0 || landed[l.Name] == 0 {
+			t.Errorf("the dials landed on %v, want both outcomes", landed)
+		}
+	})
+}
+
+// A dial's deadline is for the TCP connection. However short, it costs neither the dial nor the lane.
+func TestStreamShortDialTimeout(t *testing.T) {
+	onRingLinks(t, func(t *testing.T, l st.Link) {
+		p, d := l.StartPeer(t), l.Dialer()
+		d.Timeout = 5 * time.Millisecond
+		var c net.Conn
+		st.Eventually(t, "a dial within 5 ms", func() bool { // a busy host fails package net's too
+			var err error
+			if c, err = d.Dial("tcp", p.Address); err != nil {
+				st.WantAny(t, err, context.DeadlineExceeded, os.ErrDeadlineExceeded)
+			}
+			return err == nil
+		})
+		st.Equal(t, "the link", st.LinkOf(st.Keep(t, c)), l.Name)
+	})
+}
+
+// The marks are on the handshake only, and the caller's own options come back.
+func TestStreamMarksComeOff(t *testing.T) {
+	st.CheckLeaks(t)
+	const class, priority = 0x20, 5
+	option := func(c syscall.Conn, level, name int) (value int) {
+		raw, err := c.SyscallConn()
+		st.Must(t, err)
+		st.Must(t, raw.Control(func(fd uintptr) { value, err = unix.GetsockoptInt(int(fd), level, name) }))
+		st.Must(t, err)
+		return value
+	}
+	d := shmLink.Dialer()
+	d.Control = func(_, _ string, c syscall.RawConn) error {
+		return errors.Join(setOption(c, unix.IPPROTO_IP, unix.IP_TOS, class), setOption(c, unix.SOL_SOCKET, unix.SO_PRIORITY, priority))
+	}
+	address := shmLink.Serve(t).Address
+	c := dialOn(t, d, address, st.SHM)
+	st.Equal(t, "the traffic class", option(c, unix.IPPROTO_IP, unix.IP_TOS), class)
+	st.Equal(t, "the priority", option(c, unix.SOL_SOCKET, unix.SO_PRIORITY), priority)
+	st.Equal(t, "the hop limit", option(c, unix.IPPROTO_IP, unix.IP_TTL), option(plainLink.Dial(t, address).(*net.TCPConn), unix.IPPROTO_IP, unix.IP_TTL))
+
+	// A server may insist on the caller's hop limit, so that is never replaced.
+	d.Control = func(_, _ string, c syscall.RawConn) error { return setOption(c, unix.IPPROTO_IP, unix.IP_TTL, 255) }
+	c = dialOn(t, d, address, st.TCP)
+	wantReason(t, c.Fallback(), st.SHM, transport.ReasonUnsupported, "hop limit")
+	st.Equal(t, "the hop limit", option(c, unix.IPPROTO_IP, unix.IP_TTL), 255)
+
+	d = shmLink.Dialer()
+	d.SetMultipathTCP(true)
+	c = dialOn(t, d, address, st.TCP)
+	wantReason(t, c.Fallback(), st.SHM, transport.ReasonUnsupported, "MPTCP")
+	st.Must(t, st.SwapBytes(c, 1000))
+}
+
+// A listener that defers accept until the first data, as fasthttp's does, greets with its first reply.
+func TestStreamDeferredAccept(t *testing.T) {
+	onRingLinks(t, func(t *testing.T, l st.Link) {
+		config := l.ListenConfig()
+		config.Control = func(_, _ string, c syscall.RawConn) error {
+			return setOption(c, unix.IPPROTO_TCP, unix.TCP_DEFER_ACCEPT, 60)
+		}
+		ln := listenOn(t, config, "tcp", l.Host+":0")
+		for range 2 {
+			c, err := l.Dialer().Dial("tcp", ln.Addr().String())
+			st.Must(t, err)
+			_, err = st.Keep(t, c).Write([]byte{1})
+			st.Must(t, err)
+			server, err := ln.Accept()
+			st.Must(t, err)
+			st.Must(t, st.ReadError(st.Keep(t, server)))
+			st.Works(t, server, c)
+			st.Eventually(t, "the fast link", func() bool { return st.LinkOf(c) == l.Name })
+			st.Works(t, server, c)
+		}
 	})
 }

@@ -3,7 +3,10 @@
 package transport_test
 
 import (
+	"errors"
+	"io"
 	"math"
+	"net"
 	"syscall"
 	"testing"
 	"time"
@@ -58,36 +61,157 @@ func awaitRDMA(t *testing.T, p *st.Peer) {
 	})
 }
 
-func TestStreamDeviceRemoved(t *testing.T) {
+// A duplex is an endless transfer in both directions between two ends in this process, checked as it arrives.
+type duplex struct {
+	ends  [2]st.Conn
+	calls []st.Call
+}
+
+func startDuplex(t *testing.T, l st.Link) *duplex {
+	a, b := l.Pair(t)
+	d := &duplex{ends: [2]st.Conn{a, b}}
+	for seed, c := range d.ends {
+		d.calls = append(d.calls,
+			st.Go(func() error { _, err := st.CopyPattern(c, seed, math.MaxInt, 20_000); return err }),
+			st.Go(func() error { _, err := st.ReadPattern(c, 1-seed, math.MaxInt); return err }))
+	}
+	d.flowsOn(t, l.Name)
+	return d
+}
+
+// flowsOn waits until both ends are on a link, and have then read more than was in flight.
+func (d *duplex) flowsOn(t *testing.T, link string) {
+	t.Helper()
+	alive := func() {
+		for _, call := range d.calls {
+			if len(call) > 0 {
+				t.Fatalf("a call has ended: %v", <-call)
+			}
+		}
+	}
+	for _, c := range d.ends {
+		st.Eventually(t, "the connection to be on "+link, func() bool { alive(); return st.LinkOf(c) == link })
+		goal := st.Ours(c).Stats().BytesRead + 1<<20
+		st.Eventually(t, "bytes to flow on "+link, func() bool { alive(); return st.Ours(c).Stats().BytesRead > goal })
+	}
+}
+
+func (d *duplex) stop(t *testing.T) {
+	t.Helper()
+	_, _ = d.ends[0].Close(), d.ends[1].Close()
+	for _, call := range d.calls {
+		st.WantAny(t, call.Wait(t), net.ErrClosed, io.EOF, syscall.ECONNRESET, syscall.EPIPE)
+	}
+}
+
+// No call fails and no byte is lost or repeated, whatever happens to RDMA, and the connection returns to it.
+func TestStreamOutlivesItsLane(t *testing.T) {
+	m, l := startModel(t), modelLink
+	l.Options.HandshakeTimeout, l.Options.RingSize = 500*time.Millisecond, 256<<10
+	ln := l.Listen(t)
+	idle := modelLink.ServeOn(t, ln).Open(t, st.Echo)
+	l.Options.HandshakeTimeout = st.Patience
+	d, card := startDuplex(t, l), m.Card(0)
+	for _, fault := range []struct {
+		name       string
+		begin, end func()
+	}{
+		{"the device is removed", card.Unplug, card.Plug},
+		{"the fabric loses every packet", card.Cut, card.Mend},
+		{"the port goes down", card.PortDown, card.PortUp},
+	} {
+		t.Log(fault.name)
+		fault.begin()
+		d.flowsOn(t, st.TCP)
+		st.Pass(t, idle, idle, 100_000)
+		fault.end()
+		d.flowsOn(t, st.RDMA)
+	}
+	t.Log("two faults in a row")
+	before := st.Ours(d.ends[0]).Stats().Moves
+	st.Eventually(t, "a second lane to fail", func() bool {
+		card.FailQPs()
+		return st.Ours(d.ends[0]).Stats().Moves >= before+3
+	})
+	d.flowsOn(t, st.RDMA)
+	for _, c := range d.ends {
+		wantMove(t, c, st.RDMA, st.TCP, transport.ReasonFailed)
+	}
+	d.stop(t)
+	awaitLink(t, idle, st.RDMA)
+}
+
+// What was written into a dead lane still arrives if the writer then closes.
+func TestStreamCloseAfterCut(t *testing.T) {
+	m := startModel(t)
+	a, b := modelLink.Pair(t)
+	st.Works(t, a, b)
+	m.Cut()
+	_, err := a.Write(st.Bytes(1, 20_000))
+	st.Must(t, errors.Join(err, a.Close()))
+	_, err = st.ReadPattern(b, 1, 20_000)
+	st.Must(t, err)
+	st.WantEOF(t, st.ReadError(b))
+}
+
+// A connection that is held to its link ends with it.
+func TestStreamFixedLinkFails(t *testing.T) {
 	m := startModel(t)
 	p := modelLink.StartPeer(t)
-	idle, busy := st.GoRead(p.Open(t, st.Hold)), startFlow(t, p)
+	p.Link.Options.FixedLink = true
+	required, err := modelLink.Dialer().Dial(st.RDMA, p.Address)
+	st.Must(t, err)
+	st.Must(t, st.Ask(st.Keep(t, required), st.Request{Script: st.Hold}))
+	idle, busy := st.GoRead(required), startFlow(t, p)
 	m.Unplug()
 	wantCut(t, idle, busy.reading)
-	st.Must(t, st.SwapBytes(dialOn(t, modelLink.Dialer(), p.Address, st.TCP), 1000))
+	st.Equal(t, "the link after the end", st.LinkOf(busy.conn), st.RDMA)
+
+	c := dialOn(t, p.Link.Dialer(), p.Address, st.TCP)
+	st.Must(t, st.Ask(c, st.Request{Script: st.Echo}))
 	m.Plug()
 	awaitRDMA(t, p)
+	st.Pass(t, c, c, 4<<20)
+	st.Equal(t, "the moves of a busy connection that began on tcp", c.Stats().Moves, 0)
 	p.Finish(t)
 }
 
-// The fabric loses every packet while TCP still works.
-func TestStreamFabricCut(t *testing.T) {
+// A server that starts before its device offers it once it is there.
+func TestStreamDeviceAppearsLate(t *testing.T) {
+	m := startModel(t)
+	m.Unplug()
+	ln := listenOn(t, modelLink.ListenConfig(), "tcp", "127.0.0.1:0")
+	wantReason(t, ln.Fallback(), st.RDMA, transport.ReasonNoDevice)
+	p := modelLink.ServeOn(t, ln)
+	m.Plug()
+	st.Eventually(t, "a dial to land on rdma", func() bool {
+		c, err := modelLink.Connect(p.Address)
+		return err == nil && c.Close() == nil
+	})
+}
+
+// One request that goes unanswered costs neither that connection nor the next its link.
+func TestStreamLostRequest(t *testing.T) {
 	m := startModel(t)
 	p := modelLink.Serve(t)
-	busy, survivor := p.Open(t, st.Echo), p.Open(t, st.Echo)
-	closing := map[int]st.Conn{1: p.Open(t, st.Hold), 3600: p.Open(t, st.Hold)} // by linger
-	m.Cut()
-	var closes []st.Call
-	for linger, c := range closing {
-		st.Must(t, c.SetLinger(linger))
-		_, err := c.Write([]byte("lost"))
-		st.Must(t, err)
-		closes = append(closes, st.Go(c.Close))
-	}
-	wantCut(t, st.Go(func() error { return st.Flood(busy) }), st.GoRead(busy))
-	for _, closed := range closes {
-		st.WantOpError(t, closed.Wait(t), "close", syscall.ETIMEDOUT)
-	}
-	m.Mend()
-	st.Pass(t, survivor, survivor, 1000)
+	p.Open(t, st.Echo)
+	m.LoseRequests(1)
+	d := modelLink.Dialer()
+	d.HandshakeTimeout = 100 * time.Millisecond
+	first := dialOn(t, d, p.Address, st.TCP)
+	st.Must(t, st.Ask(first, st.Request{Script: st.Echo}))
+	st.Eventually(t, "a new dial to land on rdma", func() bool {
+		c, err := modelLink.Connect(p.Address)
+		return err == nil && c.Close() == nil
+	})
+	awaitLink(t, first, st.RDMA)
+}
+
+// A stream that fills its rings all the time gets larger ones.
+func TestStreamRingsGrow(t *testing.T) {
+	startModel(t)
+	d := startDuplex(t, modelLink)
+	st.Eventually(t, "rings of 1 MiB", func() bool { return st.Ours(d.ends[1]).Route().RingSize >= 1<<20 })
+	d.flowsOn(t, st.RDMA)
+	d.stop(t)
 }

@@ -43,7 +43,8 @@ func (in *injector) refuses(destroys bool) bool {
 }
 
 // failEachCall raises N until a run meets no fault. Runs are given to try, which returns their outcome.
-func failEachCall(t *testing.T, in *injector, link string, try func() string) {
+// Unless mayFail is set, no fault may reach the program.
+func failEachCall(t *testing.T, in *injector, link string, mayFail bool, try func() string) {
 	t.Helper()
 	for _, persists := range []bool{false, true} {
 		outcomes := map[string]int{}
@@ -51,10 +52,11 @@ func failEachCall(t *testing.T, in *injector, link string, try func() string) {
 			in.arm(n, persists)
 			outcome := try()
 			if !in.disarm() {
-				st.Equal(t, "the outcome with no fault", outcome, link)
+				// What the last fault left behind, such as a failed look at the devices, passes within seconds.
+				st.Eventually(t, "the link to work with no fault", func() bool { return outcome == link || try() == link })
 				break
 			}
-			if outcomes[outcome]++; outcome != link && outcome != st.TCP && outcome != "error" {
+			if outcomes[outcome]++; outcome != link && outcome != st.TCP && (outcome != "error" || !mayFail) {
 				t.Fatalf("failing call %d (and those after it: %v): %s", n, persists, outcome)
 			}
 		}
@@ -67,7 +69,7 @@ func failEachCall(t *testing.T, in *injector, link string, try func() string) {
 // liveOneConnection listens, dials, accepts, talks and closes. It returns the link that did so,
 // or "error" for a failure that was reported, or else what went wrong.
 func liveOneConnection(l st.Link, address string) string {
-	l.Options.HandshakeTimeout = time.Second
+	l.Options.HandshakeTimeout = 200 * time.Millisecond
 	ln, err := l.ListenConfig().Listen(context.Background(), "tcp", address)
 	if err != nil {
 		return "error"
@@ -177,5 +179,5 @@ func TestStreamFailEachVerb(t *testing.T) {
 	defer kernel.Use(failingKernel{kernel.Current(), in})()
 	// The device's self-test remembers its verdict, so it gets its turn first.
 	modelLink.Serve(t).Open(t, st.Echo)
-	failEachCall(t, in, st.RDMA, func() string { return liveOneConnection(modelLink, spoiledAddress(modelLink.Host)) })
+	failEachCall(t, in, st.RDMA, false, func() string { return liveOneConnection(modelLink, freeAddress(modelLink.Host)) })
 }

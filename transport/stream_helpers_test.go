@@ -5,8 +5,10 @@ package transport_test
 import (
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"os"
+	"slices"
 	"syscall"
 	"testing"
 
@@ -51,7 +53,7 @@ func dialOn(t *testing.T, d *transport.Dialer, address, link string) *transport.
 	return c
 }
 
-// wantReason checks that err, which may join several, gives a reason for a link, with a cure.
+// wantReason checks that err, which may join several, gives a reason for a link, with a fix.
 func wantReason(t *testing.T, err error, link string, reason transport.Reason, phrases ...string) {
 	t.Helper()
 	parts := []error{err}
@@ -99,15 +101,12 @@ func listenOn(t *testing.T, lc *transport.ListenConfig, network, address string)
 	return st.Keep(t, ln.(*transport.Listener))
 }
 
-// nextSpoiledPort starts apart from that of another test process.
-var nextSpoiledPort = 10_000 + os.Getpid()%32*500
-
-// spoiledAddress returns a free address for a test that makes RDMA fail there. The process
-// remembers that, so the port is used once, and is below those that other listeners are given.
-func spoiledAddress(host string) string {
+// freeAddress returns an address that nothing listens on, for a test that needs to know it in
+// advance. Its port is below those that the kernel gives out.
+func freeAddress(host string) string {
 	for {
-		nextSpoiledPort++
-		address := net.JoinHostPort(host, fmt.Sprint(nextSpoiledPort))
+		nextPort++
+		address := net.JoinHostPort(host, fmt.Sprint(nextPort))
 		if ln, err := net.Listen("tcp", address); !errors.Is(err, syscall.EADDRINUSE) {
 			if err == nil {
 				_ = ln.Close()
@@ -117,9 +116,61 @@ func spoiledAddress(host string) string {
 	}
 }
 
+// nextPort starts apart from that of another test process.
+var nextPort = 10_000 + os.Getpid()%32*500
+
+// spoiledAddress is the old name of freeAddress.
+var spoiledAddress = freeAddress
+
+// onEveryLink runs a test on package net, which is the control, and on each of our links.
+func onEveryLink(t *testing.T, test func(*testing.T, st.Link)) {
+	for _, l := range []st.Link{plainLink, tcpLink} {
+		t.Run(l.Name, func(t *testing.T) {
+			st.CheckLeaks(t)
+			test(t, l)
+		})
+	}
+	onRingLinks(t, test)
+}
+
+// awaitLink keeps a connection to an echoing peer busy until it is on a link.
+func awaitLink(t *testing.T, c net.Conn, link string) {
+	t.Helper()
+	buffer := make([]byte, 64)
+	st.Eventually(t, "the connection to be on "+link, func() bool {
+		for range 40 {
+			st.Must(t, roundTrip(c, buffer))
+		}
+		return st.LinkOf(c) == link
+	})
+}
+
+func roundTrip(c net.Conn, buffer []byte) error {
+	if _, err := c.Write(buffer); err != nil {
+		return err
+	}
+	_, err := io.ReadFull(c, buffer)
+	return err
+}
+
+// wantMove waits until a connection has made a move.
+func wantMove(t *testing.T, c net.Conn, from, to string, why transport.Reason) {
+	t.Helper()
+	defer func() {
+		if t.Failed() {
+			t.Logf("the moves were %v", st.Ours(c).Moves())
+		}
+	}()
+	st.Eventually(t, fmt.Sprint("a move from ", from, " to ", to, " as ", why), func() bool {
+		return slices.ContainsFunc(st.Ours(c).Moves(), func(m transport.Move) bool {
+			return m.From.String() == from && m.To.String() == to && m.Reason == why
+		})
+	})
+}
+
 func listenPlain(t *testing.T, host string) *net.TCPListener {
 	t.Helper()
-	ln, err := net.Listen("tcp", spoiledAddress(host))
+	ln, err := net.Listen("tcp", freeAddress(host))
 	st.Must(t, err)
 	return st.Keep(t, ln.(*net.TCPListener))
 }

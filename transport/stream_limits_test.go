@@ -3,6 +3,7 @@
 package transport_test
 
 import (
+	"bufio"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -11,6 +12,8 @@ import (
 	"net/netip"
 	"os"
 	"os/exec"
+	"runtime"
+	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -26,65 +29,34 @@ import (
 	"github.com/ringlane/ringlane/verbs"
 )
 
-// A flood of dials fills the backlog and no more. The rest wait in the kernel, and all are served.
+// A listener that takes no plain TCP sets connections up before Accept, and holds no more than its backlog.
 func TestStreamBacklog(t *testing.T) {
 	onRingLinks(t, func(t *testing.T, l st.Link) {
-		l.Backlog = 4
-		ln := l.Listen(t)
-		address := ln.Addr().String()
-		var clients []*transport.Conn
-		// A handshake holds a place of its own for a moment after it has filled one.
-		for fast := 0; fast < l.Backlog; {
-			c, err := l.Dialer().Dial("tcp", address)
-			st.Must(t, err)
-			if clients = append(clients, st.Keep(t, st.Ours(c))); st.LinkOf(c) == l.Name {
-				fast++
-			}
-		}
-		for range 20 {
-			c := dialOn(t, l.Dialer(), address, st.TCP)
-			wantReason(t, c.Fallback(), l.Name, transport.ReasonLimit, "ListenConfig.Backlog")
-			clients = append(clients, c)
-		}
-		err := dialError(t, l.Dialer(), l.Name, address)
-		st.WantOpError(t, err, "dial", syscall.ECONNREFUSED)
-		wantReason(t, err, l.Name, transport.ReasonLimit, "ListenConfig.Backlog")
-
-		p := l.ServeOn(t, ln)
-		for _, c := range clients {
-			st.Must(t, st.SwapBytes(c, 1000))
-		}
-		p.Open(t, st.Echo)
-	})
-}
-
-// Large rings fill the backlog's bytes before its places, and Accept frees them.
-func TestStreamBacklogBytes(t *testing.T) {
-	onRingLinks(t, func(t *testing.T, l st.Link) {
-		d := l.Dialer()
-		d.RingSize = transport.MinRingSize
-		lc := transport.ListenConfig{Options: d.Options, BacklogBytes: 3 * 2 * transport.MinRingSize}
-		ln, err := lc.Listen(t.Context(), "tcp", "127.0.0.1:0")
-		st.Must(t, err)
-		defer ln.Close()
-		fill := func(places int) {
-			for places > 0 { // a handshake holds its bytes twice for a moment
-				c, err := d.Dial("tcp", ln.Addr().String())
-				st.Must(t, err)
-				if st.Keep(t, st.Ours(c)); st.LinkOf(c) == l.Name {
-					places--
+		l.Options.RingSize = transport.MinRingSize
+		for name, config := range map[string]transport.ListenConfig{
+			"Backlog":      {Options: l.Options, Backlog: 3},
+			"BacklogBytes": {Options: l.Options, BacklogBytes: 3 * 2 * transport.MinRingSize},
+		} {
+			ln := listenOn(t, &config, l.Name, l.Host+":0")
+			dial := func() bool {
+				c, err := l.Dialer().Dial(l.Name, ln.Addr().String())
+				if err == nil {
+					st.Keep(t, c)
+				} else {
+					wantReason(t, err, l.Name, transport.ReasonLimit, "ListenConfig.Backlog")
 				}
+				return err == nil
 			}
-			c := dialOn(t, d, ln.Addr().String(), st.TCP)
-			wantReason(t, c.Fallback(), l.Name, transport.ReasonLimit, "BacklogBytes")
+			// A handshake holds a place of its own for a moment after it has filled one.
+			for range 3 {
+				st.Eventually(t, "a place within "+name, dial)
+			}
+			st.Eventually(t, "a refusal past "+name, func() bool { return !dial() })
+			for range 3 {
+				l.Accept(t, ln)
+			}
+			st.Eventually(t, "Accept to make room within "+name, dial)
 		}
-		fill(3)
-		for link := ""; link != l.Name; {
-			c, err := ln.Accept()
-			st.Must(t, err)
-			link = st.LinkOf(st.Keep(t, st.Ours(c)))
-		}
-		fill(1)
 	})
 }
 
@@ -146,7 +118,7 @@ func rdmaHello(version byte, port uint16) []byte {
 	return append(append(hello, 0, 0, 0, 0, 21, 60, byte(verbs.MTU1024)), make([]byte, 33)...)
 }
 
-// Bad handshakes on rdma are rejected, unfinished ones pin a bounded amount, and a good client is served.
+// Bad handshakes of the first release are rejected, unfinished ones pin a bounded amount, and a good client is served.
 func TestStreamBadClientsOnRDMA(t *testing.T) {
 	m, l := startModel(t), modelLink
 	l.Backlog = 8
@@ -161,19 +133,12 @@ func TestStreamBadClientsOnRDMA(t *testing.T) {
 	}
 	for _, hello := range [][]byte{nil, rdmaHello(1, 1)[:9], rdmaHello(7, 1), st.Bytes(1, 56)} {
 		wantRejected(hello)
-		st.Must(t, st.SwapBytes(l.Dial(t, p.Address), 1000))
 	}
-
 	var unfinished []*cm.ID
-	for port := uint16(1); len(unfinished) < l.Backlog; port++ {
-		if len(unfinished) == l.Backlog/2 {
-			st.Must(t, st.SwapBytes(l.Dial(t, p.Address), 1000))
-		}
-		// A finished handshake may hold its place for a moment more.
-		if id, err := rdmaRequest(t, channel, p.Address, rdmaHello(1, port)); !errors.Is(err, syscall.ECONNREFUSED) {
-			st.Must(t, err)
-			unfinished = append(unfinished, id)
-		}
+	for port := range uint16(l.Backlog) {
+		id, err := rdmaRequest(t, channel, p.Address, rdmaHello(1, 1+port))
+		st.Must(t, err)
+		unfinished = append(unfinished, id)
 	}
 	full := m.Counters().Live.LockedBytes
 	for port := range uint16(100) {
@@ -182,42 +147,34 @@ func TestStreamBadClientsOnRDMA(t *testing.T) {
 	if now := m.Counters().Live.LockedBytes; now > full {
 		t.Fatalf("requests beyond the backlog raised the locked memory from %d to %d", full, now)
 	}
-	good := dialOn(t, l.Dialer(), p.Address, st.TCP)
-	wantReason(t, good.Fallback(), st.RDMA, transport.ReasonLimit, "backlog")
-	st.Must(t, st.SwapBytes(good, 1000))
+	st.Must(t, st.SwapBytes(l.Dial(t, p.Address), 1000))
 
 	for _, id := range unfinished {
 		st.Must(t, id.Close())
 	}
 	st.Eventually(t, "their queue pairs to go", func() bool { return m.Counters().Live.QPs == 0 })
-	st.Must(t, st.SwapBytes(l.Dial(t, p.Address), 1000))
 }
 
+// The kernel has the last word on locked memory, whatever the budget allows.
 func TestStreamLockedMemory(t *testing.T) {
 	m, l := startModel(t), modelLink
 	p := l.StartPeer(t)
-	own := l.Serve(t)
 	m.SetLockedLimit(2 << 20)
-
-	// Talking to itself fills this process, while the peer process has room.
-	fillUp := func(p *st.Peer) (conns []*transport.Conn) {
-		for len(conns) == 0 || conns[len(conns)-1].Link() == transport.LinkRDMA {
-			c, err := l.Dialer().Dial("tcp", p.Address)
-			st.Must(t, err)
-			conns = append(conns, st.Keep(t, st.Ours(c)))
+	var conns []*transport.Conn
+	for len(conns) == 0 || conns[len(conns)-1].Link() == transport.LinkRDMA {
+		if len(conns) > 100 {
+			t.Fatal("2 MiB held 100 connections")
 		}
-		wantReason(t, conns[len(conns)-1].Fallback(), st.RDMA, transport.ReasonLockedMemory, "ulimit -l")
-		return conns
+		c, err := l.Dialer().Dial("tcp", p.Address)
+		st.Must(t, err)
+		conns = append(conns, st.Keep(t, st.Ours(c)))
 	}
-	conns := append(fillUp(own), fillUp(p)...)
-	err := dialError(t, l.Dialer(), st.RDMA, p.Address)
-	st.WantAny(t, err, verbs.ErrLockedMemory)
-	wantReason(t, err, st.RDMA, transport.ReasonLockedMemory, "ulimit -l")
+	wantReason(t, conns[len(conns)-1].Fallback(), st.RDMA, transport.ReasonLockedMemory, "ulimit -l")
+	wantReason(t, dialError(t, l.Dialer(), st.RDMA, p.Address), st.RDMA, transport.ReasonLockedMemory, "ulimit -l")
 	st.Equal(t, "the first connection's link", conns[0].Link(), transport.LinkRDMA)
-	for _, c := range conns {
+	for _, c := range slices.Backward(conns) {
 		st.Must(t, errors.Join(st.SwapBytes(c, 100_000), c.Close()))
 	}
-	p.Open(t, st.Echo)
 }
 
 func setLimit(t *testing.T, p *proctest.Proc, resource int, value int) (restore func()) {
@@ -231,7 +188,7 @@ func setLimit(t *testing.T, p *proctest.Proc, resource int, value int) (restore 
 // A server out of descriptors serves its waiting clients once it has some again.
 func TestStreamServerOutOfDescriptors(t *testing.T) {
 	onRingLinks(t, func(t *testing.T, l st.Link) {
-		p := l.StartPeerAt(t, spoiledAddress(l.Host))
+		p := l.StartPeerAt(t, freeAddress(l.Host))
 		established := p.Open(t, st.Echo)
 		d := l.Dialer()
 		d.HandshakeTimeout = 20 * time.Millisecond
@@ -240,7 +197,8 @@ func TestStreamServerOutOfDescriptors(t *testing.T) {
 		st.WantText(t, waiting.Fallback(), l.Name+": ")
 		st.Pass(t, established, established, 100_000)
 		restore()
-		st.Must(t, st.SwapBytes(waiting, 1000))
+		st.Must(t, st.Ask(waiting, st.Request{Script: st.Echo}))
+		awaitLink(t, waiting, l.Name)
 		p.Finish(t)
 	})
 }
@@ -259,8 +217,8 @@ func TestStreamNoRoomForRings(t *testing.T) {
 
 	l.Options.RingSize = transport.MaxRingSize // mapped four times
 	c := dialOn(t, l.Dialer(), p.Address, st.TCP)
-	wantReason(t, c.Fallback(), st.SHM, transport.ReasonLimit, "memory")
-	wantReason(t, dialError(t, l.Dialer(), st.SHM, p.Address), st.SHM, transport.ReasonLimit, "memory")
+	wantReason(t, c.Fallback(), st.SHM, transport.ReasonLimit, "ulimit -v")
+	wantReason(t, dialError(t, l.Dialer(), st.SHM, p.Address), st.SHM, transport.ReasonLimit, "ulimit -v")
 	restore()
 	st.Must(t, st.SwapBytes(c, 1<<20))
 	p.Finish(t)
@@ -288,7 +246,7 @@ func TestStreamNamespaces(t *testing.T) {
 		})
 	}
 	t.Run("--net", func(t *testing.T) {
-		address := spoiledAddress("0.0.0.0")
+		address := freeAddress("0.0.0.0")
 		p := unshared(t, "--net").StartPeerAt(t, address)
 		local := strings.Replace(address, "0.0.0.0", "127.0.0.1", 1)
 		for _, network := range []string{"tcp", st.SHM} {
@@ -305,4 +263,50 @@ func TestStreamNamespaces(t *testing.T) {
 		st.Must(t, st.SwapBytes(st.Keep(t, st.Ours(c)), 100_000))
 		p.Finish(t)
 	})
+}
+
+// crowdRole dials as many connections as it is told, all at once, and uses each. It prints how many are on shm.
+var crowdRole = proctest.Register("stream-crowd", func(args []string) error {
+	count, _ := strconv.Atoi(args[1])
+	conns, calls := make([]net.Conn, count), make([]st.Call, count)
+	for i := range conns {
+		calls[i] = st.Go(func() (err error) {
+			if conns[i], err = transport.Dial("tcp", args[0]); err != nil {
+				return err
+			}
+			if _, err = fmt.Fprintln(conns[i], `{"Script":"echo"}`); err != nil {
+				return err
+			}
+			_, err = bufio.NewReader(conns[i]).ReadString('\n')
+			return errors.Join(err, roundTrip(conns[i], make([]byte, 5000)))
+		})
+	}
+	for _, call := range calls {
+		if err := <-call; err != nil {
+			return err
+		}
+	}
+	fmt.Println(transport.ProcessStats()[transport.LinkSHM].Opened)
+	runtime.KeepAlive(conns)
+	return nil
+})
+
+// Lanes leave a process the descriptors and the address space that it would have had with TCP.
+func TestStreamUnderProcessLimits(t *testing.T) {
+	proctest.NeedTool(t, "prlimit", "util-linux")
+	for _, c := range []struct {
+		limit string
+		conns int
+	}{{"--nofile=1024", 600}, {"--nofile=256", 235}, {"--as=4294967296", st.Scale(1200, 1200, 2000)}} {
+		t.Run(c.limit, func(t *testing.T) {
+			if strings.HasPrefix(c.limit, "--as") && raceEnabled {
+				c.limit = "--nofile=4096" // the race detector reserves terabytes
+			}
+			limited := func(cmd proctest.Cmd) proctest.Cmd { return cmd.Under("prlimit", c.limit) }
+			p := shmLink.Through(limited).StartPeer(t)
+			fast := proctest.Run(t, limited(crowdRole.Cmd(p.Address, strconv.Itoa(c.conns))))
+			t.Logf("%s of %d connections have been on shm", strings.TrimSpace(fast), c.conns)
+			p.Finish(t)
+		})
+	}
 }

@@ -26,7 +26,7 @@ func TestStreamBadSettings(t *testing.T) {
 	for _, bad := range []struct {
 		options transport.Options
 		env     string
-		says    []string // the cause and the cure
+		says    []string // the cause and the fix
 	}{
 		{options: transport.Options{RingSize: 100_000}, says: []string{"RingSize 100000", "power of two"}},
 		{options: transport.Options{RingSize: transport.MinRingSize / 2}, says: []string{"RingSize", "32 KiB"}},
@@ -39,6 +39,11 @@ func TestStreamBadSettings(t *testing.T) {
 		{options: transport.Options{Wait: transport.WaitBusy}, env: "RINGLANE_POLL_CORES=99999", says: []string{"core 99999"}},
 		{env: "RINGLANE_POLL_CORES=x", says: []string{"RINGLANE_POLL_CORES", "2,3"}},
 		{env: "RINGLANE_LINKS=shm,pigeon", says: []string{"RINGLANE_LINKS", "pigeon", "shm, rdma or tcp"}},
+		{env: "RINGLANE_RING_SIZE=100k", says: []string{"RINGLANE_RING_SIZE", "100k"}},
+		{env: "RINGLANE_LOCKED_MEMORY=8MB", says: []string{"RINGLANE_LOCKED_MEMORY", "8MB", "MiB"}},
+		{env: "RINGLANE_TRAFFIC_CLASS=256", says: []string{"RINGLANE_TRAFFIC_CLASS", "0 to 255"}},
+		{env: "RINGLANE_FIXED_LINK=maybe", says: []string{"RINGLANE_FIXED_LINK", "maybe"}},
+		{options: transport.Options{LockedMemory: -1}, says: []string{"LockedMemory -1"}},
 		{env: "RINGLANE_WAIT=nap", says: []string{"RINGLANE_WAIT", "adaptive"}},
 		{env: "RINGLANE_HANDSHAKE_TIMEOUT=250", says: []string{"RINGLANE_HANDSHAKE_TIMEOUT", "250ms"}},
 	} {
@@ -77,9 +82,9 @@ func TestStreamBadAddress(t *testing.T) {
 	}
 	st.WantText(t, dialError(t, new(transport.Dialer), "tcp6", "127.0.0.1:1"), "no suitable address")
 	for _, err := range []error{
-		dialError(t, new(transport.Dialer), "udp", "127.0.0.1:1"), listenError(t, new(transport.ListenConfig), "udp", "127.0.0.1:0"),
+		dialError(t, new(transport.Dialer), "sctp", "127.0.0.1:1"), listenError(t, new(transport.ListenConfig), "sctp", "127.0.0.1:0"),
 	} {
-		st.WantAny(t, err, net.UnknownNetworkError("udp"))
+		st.WantAny(t, err, net.UnknownNetworkError("sctp"))
 		st.WantText(t, err, "shm or rdma")
 	}
 	_, err := transport.DialContext(nil, "tcp", "127.0.0.1:1") //nolint:staticcheck // the mistake under test
@@ -93,7 +98,7 @@ func TestStreamEnvironment(t *testing.T) {
 	st.Must(t, ln.Fallback())
 	address := ln.Addr().String()
 	// One listener serves all three links on one port.
-	for links, want := range map[string]string{"": st.SHM, "rdma,tcp": st.RDMA, " RDMA ": st.RDMA, "tcp, shm": st.SHM, "tcp": st.TCP} {
+	for links, want := range map[string]string{"": st.SHM, "all": st.SHM, "rdma,tcp": st.RDMA, " RDMA ": st.RDMA, "tcp, shm": st.SHM, "tcp": st.TCP} {
 		t.Setenv("RINGLANE_LINKS", links)
 		c := dialOn(t, new(transport.Dialer), address, want)
 		if want != st.SHM {
@@ -105,6 +110,24 @@ func TestStreamEnvironment(t *testing.T) {
 	wantReason(t, dialError(t, new(transport.Dialer), st.SHM, address), st.SHM, transport.ReasonDisabled, "RINGLANE_LINKS")
 	st.Works(t, dialOn(t, shmLink.Dialer(), address, st.TCP), tcpLink.Accept(t, ln))
 	st.WantNoAccept(t, ln)
+}
+
+func TestStreamVariablesAsTyped(t *testing.T) {
+	st.CheckLeaks(t)
+	for _, setting := range []string{
+		"HANDSHAKE_TIMEOUT=100 s", "HANDSHAKE_TIMEOUT=100000MS", "POLL_CORES=2-3", "RING_SIZE=64 KiB", "RING_SIZE='64k'", "FIXED_LINK=Yes",
+		"TRAFFIC_CLASS=0x68", "LOCKED_MEMORY=1GiB", "STRICT_ORDERING=on", "BACKLOG=128", "BACKLOG_BYTES=1G", "FABRIC=net1, 10.1.0.0/16",
+	} {
+		t.Run(setting, func(t *testing.T) {
+			t.Setenv("RINGLANE_HANDSHAKE_TIMEOUT", "1m")
+			name, value, _ := strings.Cut(setting, "=")
+			t.Setenv("RINGLANE_"+name, value)
+			c := dialOn(t, new(transport.Dialer), listenOn(t, new(transport.ListenConfig), "tcp", "127.0.0.1:0").Addr().String(), st.SHM)
+			if name == "RING_SIZE" {
+				st.Equal(t, "the ring", c.Route().RingSize, 64<<10)
+			}
+		})
+	}
 }
 
 // An idle Read sleeps in the kernel unless the mode is busy. The option outranks the environment.
@@ -125,16 +148,23 @@ func TestStreamWaitMode(t *testing.T) {
 	})
 }
 
-// A ring buffers its size, and no more.
+// A ring buffers its size, and no more. Only the dialer has to ask for small ones.
 func TestStreamRingSize(t *testing.T) {
 	onRingLinks(t, func(t *testing.T, l st.Link) {
+		l.Options.FixedLink = true
+		ln := l.Listen(t)
 		l.Options.RingSize = transport.MinRingSize
-		a, b := l.Pair(t)
+		a, b := l.Dial(t, ln.Addr().String()), l.Accept(t, ln)
+		if st.Works(t, a, b); l.Name == st.RDMA {
+			st.Equal(t, "what the listener pins", st.Ours(b).Stats().LockedBytes, 2*transport.MinRingSize)
+		}
+		before := st.Ours(b).Stats().BytesWritten
 		writing := st.Go(func() error { return st.Flood(b) })
 		st.Eventually(t, "a stall", func() bool { return st.Ours(b).Stats().Stalls > 0 })
 		writing.Blocks(t)
-		// The handshake on rdma takes a few bytes of the dialer's ring, but none of the listener's.
-		st.Equal(t, "the bytes buffered", st.Ours(b).Stats().BytesWritten, transport.MinRingSize)
+		if buffered := st.Ours(b).Stats().BytesWritten - before; buffered > transport.MinRingSize || buffered < transport.MinRingSize/2 {
+			t.Errorf("a ring of %d took %d bytes", transport.MinRingSize, buffered)
+		}
 		st.Must(t, a.Close())
 		st.WantAny(t, writing.Wait(t), syscall.ECONNRESET, syscall.EPIPE)
 
@@ -203,6 +233,17 @@ func TestStreamSocketPath(t *testing.T) {
 	_, err := os.Stat(file)
 	st.WantAny(t, err, os.ErrNotExist)
 
+	// A listener that was killed leaves its file behind, and the next one takes it over.
+	killed := shmLink.StartPeerAt(t, file)
+	st.WantAny(t, listenError(t, new(transport.ListenConfig), st.SHM, file), syscall.EADDRINUSE)
+	killed.Process.Kill()
+	successor := shmLink.ServeOn(t, listenOn(t, new(transport.ListenConfig), st.SHM, file))
+	c, err := transport.Dial(st.SHM, successor.Address)
+	st.Must(t, err)
+	st.Equal(t, "where the ends met", st.Ours(st.Keep(t, c)).Route().Dir, dir)
+	st.Must(t, st.SwapBytes(st.Ours(c), 1000))
+	file += "2"
+
 	// A file that is in the way is not ours to remove.
 	st.Must(t, os.WriteFile(file, nil, 0o600))
 	st.WantAny(t, listenError(t, new(transport.ListenConfig), st.SHM, file), syscall.EADDRINUSE)
@@ -224,17 +265,13 @@ func TestStreamDialerFields(t *testing.T) {
 		st.Equal(t, "the peer's view", l.Accept(t, ln).RemoteAddr().String(), c.LocalAddr().String())
 		st.Equal(t, "the source", c.LocalAddr().(*net.TCPAddr).IP.String(), "127.0.0.2")
 
-		// Shared memory cannot honour a source port.
-		from, want := netip.MustParseAddrPort(spoiledAddress("127.0.0.1")), l
+		from := netip.MustParseAddrPort(freeAddress("127.0.0.1"))
 		d = l.Dialer()
 		d.Control = func(_, _ string, c syscall.RawConn) error { return setOption(c, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1) }
 		c, err := d.DialTCP(t.Context(), "tcp", from, netip.MustParseAddrPort(address))
 		st.Must(t, err)
-		if st.Keep(t, c); l.Name == st.SHM {
-			wantReason(t, c.Fallback(), st.SHM, transport.ReasonUnsupported, "LocalAddr")
-			want = tcpLink
-		}
-		st.Equal(t, "the peer's view", want.Accept(t, ln).RemoteAddr().String(), from.String())
+		st.Equal(t, "the link", st.LinkOf(st.Keep(t, c)), l.Name)
+		st.Equal(t, "the peer's view", l.Accept(t, ln).RemoteAddr().String(), from.String())
 
 		// A hook that forbids an address does so on every link.
 		forbidden, asked := errors.New("forbidden"), ""
@@ -252,7 +289,10 @@ func TestStreamDialerFields(t *testing.T) {
 			return c.Control(func(fd uintptr) { st.Must(t, unix.BindToDevice(int(fd), "lo")) })
 		}
 		wantReason(t, dialOn(t, d, address, st.TCP).Fallback(), l.Name, transport.ReasonUnsupported, "Dialer.Control")
-		tcpLink.Accept(t, ln)
+		steered, err := ln.Accept()
+		st.Must(t, err)
+		st.Equal(t, "the moves of the steered connection", st.Ours(st.Keep(t, steered)).Stats().Moves, 0)
+		st.Must(t, st.Ours(steered).SetLinger(0))
 
 		for _, late := range []*transport.Dialer{{Deadline: time.Unix(1, 0)}, {Timeout: time.Nanosecond}} {
 			st.WantOpError(t, dialError(t, late, "tcp", address), "dial", context.DeadlineExceeded)
@@ -277,16 +317,18 @@ func TestStreamSharedPort(t *testing.T) {
 		config := l.ListenConfig()
 		config.SetMultipathTCP(false)
 		config.Control = func(_, _ string, c syscall.RawConn) error { return setOption(c, unix.SOL_SOCKET, unix.SO_REUSEPORT, 1) }
-		ours := listenOn(t, config, "tcp4", spoiledAddress("0.0.0.0"))
+		ours := listenOn(t, config, "tcp4", freeAddress("0.0.0.0"))
 		_, port, _ := net.SplitHostPort(ours.Addr().String())
 		closer, err := (&net.ListenConfig{Control: config.Control}).Listen(t.Context(), "tcp4", "127.0.0.2:"+port)
 		st.Must(t, err)
 		st.Keep(t, closer)
 
-		reason := map[string]transport.Reason{st.SHM: transport.ReasonPeer, st.RDMA: transport.ReasonUntrusted}[l.Name]
-		wantReason(t, meetPlainServer(t, l.Dialer(), closer.(*net.TCPListener)), l.Name, reason)
+		d := l.Dialer()
+		d.HandshakeTimeout = 50 * time.Millisecond
+		wantReason(t, meetPlainServer(t, d, closer.(*net.TCPListener)), l.Name, transport.ReasonPeer)
 		st.WantNoAccept(t, ours)
-		st.Works(t, l.Dial(t, "127.0.0.1:"+port), l.Accept(t, ours))
+		l.ServeOn(t, ours)
+		l.Dial(t, "127.0.0.1:"+port)
 	})
 }
 

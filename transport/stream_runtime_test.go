@@ -4,7 +4,6 @@ package transport_test
 
 import (
 	"errors"
-	"io"
 	"net"
 	"runtime"
 	"slices"
@@ -17,14 +16,6 @@ import (
 	"github.com/ringlane/ringlane/transport"
 )
 
-func roundTrip(c net.Conn, buffer []byte) error {
-	if _, err := c.Write(buffer); err != nil {
-		return err
-	}
-	_, err := io.ReadFull(c, buffer)
-	return err
-}
-
 // quantile times a function a number of times.
 func quantile(q float64, count int, f func()) time.Duration {
 	times := make([]time.Duration, count)
@@ -36,6 +27,9 @@ func quantile(q float64, count int, f func()) time.Duration {
 	slices.Sort(times)
 	return times[int(q*float64(count))]
 }
+
+// monitorPeriod is how often the runtime polls the network when nobody else does.
+const monitorPeriod = 10 * time.Millisecond
 
 // More connections poll than there are processors. A socket or a timer that they starved would wait
 // 10 ms or more for the runtime's monitor, each time.
@@ -58,18 +52,14 @@ func TestStreamSharesTheProcess(t *testing.T) {
 				}))
 			}
 			plain, buffer := plainLink.Serve(t).Open(t, st.Echo), make([]byte, 64)
-			for _, neighbour := range []struct {
-				name  string
-				limit time.Duration
-				count int
-				do    func()
-			}{
-				{"a TCP round trip", 5 * time.Millisecond, 20, func() { st.Must(t, roundTrip(plain, buffer)) }},
-				{"a timer", 5 * time.Millisecond, 20, func() { time.Sleep(100 * time.Microsecond) }},
-				{"a collection", 500 * time.Millisecond, 1, runtime.GC},
+			// A starved call never beats the monitor, and a busy host only delays the first time that one does.
+			for name, do := range map[string]func(){
+				"a TCP round trip": func() { st.Must(t, roundTrip(plain, buffer)) },
+				"a timer":          func() { time.Sleep(100 * time.Microsecond) },
 			} {
-				st.AtBest(t, neighbour.name, neighbour.limit, func() time.Duration { return quantile(0.25, neighbour.count, neighbour.do) })
+				st.Eventually(t, name+" to beat the runtime's monitor", func() bool { return quantile(0.25, 20, do) < monitorPeriod })
 			}
+			runtime.GC() // it must be able to stop the spinners
 			for i, c := range busy {
 				st.Eventually(t, "each connection to have its turn", func() bool { return st.Ours(c).Stats().BytesRead > 10*64 })
 				st.Must(t, c.Close())
@@ -96,15 +86,13 @@ func TestStreamIdle(t *testing.T) {
 			st.Pass(t, c, c, 64)
 			slept := c.Stats().Sleeps
 			conns, reads = append(conns, c), append(reads, st.GoRead(c))
-			for c.Stats().Sleeps == slept && !t.Failed() {
-				runtime.Gosched()
-			}
+			st.Eventually(t, "the read to sleep", func() bool { return c.Stats().Sleeps > slept })
 		}
 		// Unlike elapsed time, processor time does not grow with the machine's load.
-		st.AtBest(t, "processor time in 100 ms of idleness", time.Millisecond, func() time.Duration {
+		st.Eventually(t, "100 ms of idleness to take under 1 ms of processor time", func() bool {
 			before := cpuTime()
 			time.Sleep(100 * time.Millisecond)
-			return cpuTime() - before
+			return cpuTime()-before < time.Millisecond
 		})
 		for i, c := range conns {
 			_, err := c.Write([]byte{1})

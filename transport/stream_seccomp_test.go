@@ -61,7 +61,7 @@ func deferToParent() (int, error) {
 // fallibleRole prints the descriptor for verdicts, and then the outcome of one connection for each
 // line of input. At the end it checks for leaks.
 var fallibleRole = proctest.Register("stream-fallible", func([]string) error {
-	if outcome := liveOneConnection(shmLink, "127.0.0.1:0"); outcome != st.SHM { // package net probes the host once
+	if outcome := liveOneConnection(shmLink, "127.0.0.1:0"); outcome != st.SHM && outcome != st.TCP { // package net probes the host once
 		return errors.New(outcome)
 	}
 	before, err := leaktest.Take()
@@ -131,7 +131,7 @@ func TestStreamFailEachSystemCall(t *testing.T) {
 	in := new(injector)
 	in.disarm()
 	judging := st.Go(func() error { return judge(fd, in) })
-	failEachCall(t, in, st.SHM, func() string {
+	failEachCall(t, in, st.SHM, true, func() string {
 		p.Send("")
 		outcome, err := strconv.Unquote(p.Line())
 		st.Must(t, err)

@@ -43,6 +43,8 @@ func dialRequired(ctx context.Context, s *Settings, d *net.Dialer, address strin
 	return nil, cmp.Or(first, err)
 }
 
+var errTurnedAway = reason.New(reason.Limit, "%w: the listener reset the connection; its backlog may be full (call Accept sooner, or raise ListenConfig.Backlog and BacklogBytes)", syscall.ECONNREFUSED)
+
 var errResolved = errors.New("the address has been noted")
 
 // resolve returns the addresses that package net would dial, in its order.
@@ -88,6 +90,9 @@ func (t *target) dialRequired(ctx context.Context, d *net.Dialer) (*Conn, error)
 	single := *d
 	single.SetMultipathTCP(false)
 	tcp, t, err := dialMarked(ctx, t.Settings, &single, t.to.String())
+	if greets && errors.Is(err, syscall.ECONNRESET) {
+		return nil, t.only(t.obstacles(errTurnedAway))
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -108,6 +113,9 @@ func (t *target) dialRequired(ctx context.Context, d *net.Dialer) (*Conn, error)
 	}
 	if failures = dl.conn.Failures(); !answered && greets || ctx.Err() != nil {
 		failures = t.obstacles(reason.New(reason.Timeout, "the listener did not answer: %w (it may be stopped, or not calling Accept)", cmp.Or(ctx.Err(), context.DeadlineExceeded)))
+	}
+	if greets && dl.socket.state.Load() == holdsError {
+		failures = t.obstacles(errTurnedAway)
 	}
 	dl.counted = true
 	dl.conn.reset()

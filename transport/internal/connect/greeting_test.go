@@ -1,0 +1,183 @@
+//go:build linux
+
+package connect
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"io"
+	"net"
+	"net/netip"
+	"reflect"
+	"slices"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/ringlane/ringlane/internal/testing/leaktest"
+	"github.com/ringlane/ringlane/transport/internal/link"
+	"github.com/ringlane/ringlane/transport/internal/link/shm"
+	"github.com/ringlane/ringlane/transport/internal/reason"
+)
+
+const patience = time.Minute
+
+func must[T any](v T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return v
+}
+
+func testSettings() *Settings {
+	return &Settings{Network: "tcp", TCP: "tcp", Allowed: [link.Kinds]bool{link.TCP: true, link.SHM: true}, HandshakeTimeout: patience}
+}
+
+func listenTCP() *net.TCPListener {
+	return must(net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)}))
+}
+
+func sampleGreeting() *greeting {
+	return &greeting{flags: offersSHM, id: 7, secret: link.Secret{1}, name: [16]byte{2}, port: 3, addresses: []netip.Addr{netip.MustParseAddr("127.0.0.1"), netip.IPv6Loopback()}}
+}
+
+func FuzzGreeting(f *testing.F) {
+	f.Add(sampleGreeting().encode())
+	f.Add([]byte(greetingMagic + "\x13\x00\x02"))
+	f.Fuzz(func(t *testing.T, b []byte) {
+		size := greetingLength(b)
+		if size == 0 || size > len(b) {
+			return
+		}
+		g, err := parseGreeting(b[:size])
+		if err != nil {
+			return
+		}
+		if again, err := parseGreeting(g.encode()); err != nil || !reflect.DeepEqual(again, g) || len(g.addresses) == 0 {
+			t.Errorf("%+v came back as %+v, %v", g, again, err)
+		}
+	})
+}
+
+// Whatever a server begins with, the program gets all but a whole greeting, and the connection works over TCP.
+func TestOpeningBytes(t *testing.T) {
+	leaktest.Check(t)
+	forged := sampleGreeting().encode()
+	change := func(at int, to byte) []byte {
+		b := slices.Clone(forged)
+		b[at] = to
+		return b
+	}
+	for name, c := range map[string]struct {
+		parts   [][]byte
+		removed bool
+		why     reason.Kind
+	}{
+		"a greeting that leads nowhere": {[][]byte{forged}, true, reason.Route},
+		"the same in two parts":         {[][]byte{forged[:30], forged[30:]}, true, reason.Route},
+		"a later version":               {[][]byte{change(18, 9)}, true, reason.Version},
+		"too many addresses":            {[][]byte{change(62, 200)}, true, reason.Untrusted},
+		"an impossible length":          {[][]byte{change(17, 200)}, false, reason.Peer},
+		"the magic's first byte":        {[][]byte{forged[:1]}, false, reason.Peer},
+		"a greeting after a byte":       {[][]byte{{0}, forged}, false, reason.Peer},
+	} {
+		ln := listenTCP()
+		conn := must(Dial(t.Context(), testSettings(), new(net.Dialer), ln.Addr().String()))
+		server := must(ln.Accept())
+		var want []byte
+		for _, part := range c.parts {
+			must(server.Write(part))
+			if time.Sleep(time.Millisecond); !c.removed {
+				want = append(want, part...)
+			}
+		}
+		must(server.Write([]byte("text")))
+		want = append(want, "text"...)
+		got := make([]byte, len(want))
+		if _, err := io.ReadFull(conn, got); err != nil || !bytes.Equal(got, want) {
+			t.Errorf("%s: read %q, %v", name, got, err)
+		}
+		if conn.Settle(); conn.Link() != link.TCP || reason.KindOf(conn.Failures()[link.SHM]) != c.why {
+			t.Errorf("%s: on link %d, because %v", name, conn.Link(), conn.Failures()[link.SHM])
+		}
+		_, _, _ = conn.Close(), server.Close(), ln.Close()
+	}
+}
+
+// markedClient makes the marks by hand, and returns the listener's end and its greeting.
+func markedClient(t *testing.T, l *Listener) (net.Conn, *Conn, *greeting) {
+	d := net.Dialer{Control: func(_, _ string, raw syscall.RawConn) error {
+		_, err := setMarks(raw, l.address.Addr(), markedEager, false)
+		return err
+	}}
+	client := must(d.Dial("tcp", l.address.String()))
+	accepted := must(l.Accept())
+	t.Cleanup(func() { _, _ = client.Close(), accepted.Close() })
+	b := make([]byte, maxGreeting)
+	return client, accepted, must(parseGreeting(b[:must(client.Read(b))]))
+}
+
+func askForLane(g *greeting, secret link.Secret, claim link.Claim) (*link.Lane, error) {
+	ctx := context.Background()
+	return shm.Dial(ctx, must(shm.Connect(ctx, abstractName(g.name))), secret, claim, shm.NewGeometry(shm.MinRing), link.Options{})
+}
+
+// A dialer that forges a secret or an offset, or repeats a request, harms only its own connection.
+func TestForgeries(t *testing.T) {
+	leaktest.Check(t)
+	l := must(Listen(testSettings(), Backlog{Conns: 1, Bytes: 1}, listenTCP()))
+	defer l.Close()
+	victim, victimsEnd, victims := markedClient(t, l)
+	_, forgersEnd, own := markedClient(t, l)
+
+	if _, err := askForLane(own, own.secret, link.Claim{ID: victims.id, Attempt: 1}); !errors.Is(err, syscall.ECONNREFUSED) {
+		t.Errorf("a request for another connection gave %v", err)
+	}
+	lane := must(askForLane(own, own.secret, link.Claim{ID: own.id, Attempt: 1}))
+	defer shm.Discard(lane)
+	if _, err := askForLane(own, own.secret, link.Claim{ID: own.id, Attempt: 1}); !errors.Is(err, syscall.ECONNREFUSED) {
+		t.Errorf("a repeated request gave %v", err)
+	}
+
+	cut := make([]byte, 65)
+	wire.PutUint64(cut, 1<<40)
+	must(lane.Send.Write(cut))
+	lane.Sent()
+	if n, err := forgersEnd.Read(make([]byte, 1)); n != 0 || !errors.Is(err, syscall.ECONNRESET) {
+		t.Errorf("after a forged offset, a read gave %d, %v", n, err)
+	}
+	must(victim.Write([]byte{1}))
+	if n, err := victimsEnd.Read(make([]byte, 1)); n != 1 || victimsEnd.Link() != link.TCP {
+		t.Errorf("the other connection gave %d, %v", n, err)
+	}
+}
+
+// Only both marks together, with values in their ranges, bring a greeting.
+func TestOnlyBothMarksCount(t *testing.T) {
+	leaktest.Check(t)
+	l := must(Listen(testSettings(), Backlog{Conns: 1, Bytes: 1}, must(net.ListenTCP("tcp", nil))))
+	defer l.Close()
+	for _, ip := range []netip.Addr{netip.MustParseAddr("127.0.0.1"), netip.IPv6Loopback()} {
+		for marks, greeted := range map[[2]int]bool{
+			{96, dscpEager}: true, {81, dscpLater}: true,
+			{80, dscpEager}: false, {97, dscpEager}: false, {255, dscpEager}: false, {96, 0}: false, {96, 46}: false,
+		} {
+			o := optionsFor(ip)
+			d := net.Dialer{Control: func(_, _ string, raw syscall.RawConn) error {
+				return raw.Control(func(fd uintptr) {
+					_, _ = syscall.SetsockoptInt(int(fd), o.level, o.hops, marks[0]), syscall.SetsockoptInt(int(fd), o.level, o.class, marks[1]<<ecnBits)
+				})
+			}}
+			client := must(d.Dial("tcp", netip.AddrPortFrom(ip, l.address.Port()).String()))
+			accepted := must(l.Accept())
+			must(accepted.Write([]byte("text")))
+			_ = client.(*net.TCPConn).CloseWrite()
+			_ = accepted.Close()
+			got := must(io.ReadAll(client))
+			if _ = client.Close(); !bytes.HasSuffix(got, []byte("text")) || (len(got) > 4) != greeted {
+				t.Errorf("%v with hop limit and DSCP %v got %q", ip, marks, got)
+			}
+		}
+	}
+}
