@@ -119,9 +119,6 @@ func freeAddress(host string) string {
 // nextPort starts apart from that of another test process.
 var nextPort = 10_000 + os.Getpid()%32*500
 
-// spoiledAddress is the old name of freeAddress.
-var spoiledAddress = freeAddress
-
 // onEveryLink runs a test on package net, which is the control, and on each of our links.
 func onEveryLink(t *testing.T, test func(*testing.T, st.Link)) {
 	for _, l := range []st.Link{plainLink, tcpLink} {

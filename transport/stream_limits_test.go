@@ -265,8 +265,8 @@ func TestStreamNamespaces(t *testing.T) {
 	})
 }
 
-// crowdRole dials as many connections as it is told, all at once, and uses each. It prints how many are on shm.
-var crowdRole = proctest.Register("stream-crowd", func(args []string) error {
+// dialAllRole dials as many connections as it is told, all at once, and uses each. It prints how many are on shm.
+var dialAllRole = proctest.Register("stream-dial-all", func(args []string) error {
 	count, _ := strconv.Atoi(args[1])
 	conns, calls := make([]net.Conn, count), make([]st.Call, count)
 	for i := range conns {
@@ -304,7 +304,7 @@ func TestStreamUnderProcessLimits(t *testing.T) {
 			}
 			limited := func(cmd proctest.Cmd) proctest.Cmd { return cmd.Under("prlimit", c.limit) }
 			p := shmLink.Through(limited).StartPeer(t)
-			fast := proctest.Run(t, limited(crowdRole.Cmd(p.Address, strconv.Itoa(c.conns))))
+			fast := proctest.Run(t, limited(dialAllRole.Cmd(p.Address, strconv.Itoa(c.conns))))
 			t.Logf("%s of %d connections have been on shm", strings.TrimSpace(fast), c.conns)
 			p.Finish(t)
 		})
