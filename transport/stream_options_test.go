@@ -289,10 +289,7 @@ func TestStreamDialerFields(t *testing.T) {
 			return c.Control(func(fd uintptr) { st.Must(t, unix.BindToDevice(int(fd), "lo")) })
 		}
 		wantReason(t, dialOn(t, d, address, st.TCP).Fallback(), l.Name, transport.ReasonUnsupported, "Dialer.Control")
-		steered, err := ln.Accept()
-		st.Must(t, err)
-		st.Equal(t, "the moves of the steered connection", st.Ours(st.Keep(t, steered)).Stats().Moves, 0)
-		st.Must(t, st.Ours(steered).SetLinger(0))
+		tcpLink.Accept(t, ln)
 
 		for _, late := range []*transport.Dialer{{Deadline: time.Unix(1, 0)}, {Timeout: time.Nanosecond}} {
 			st.WantOpError(t, dialError(t, late, "tcp", address), "dial", context.DeadlineExceeded)

@@ -25,7 +25,7 @@ func newTurnstile(active, waiting int) turnstile {
 // A card takes its firmware commands one at a time, so a long queue would only
 // time out. Busy connections have a turnstile of their own, to pass a crowd of new ones.
 var turnstiles = [link.Kinds][2]turnstile{
-	link.SHM:  {newTurnstile(4, 4096), newTurnstile(4, 4096)},
+	link.SHM:  {newTurnstile(64, 4096), newTurnstile(16, 4096)},
 	link.RDMA: {newTurnstile(4, 64), newTurnstile(8, 1024)},
 }
 

@@ -79,8 +79,11 @@ func (s *Settings) newTarget(to netip.AddrPort) *target {
 
 // mark decides how eager the dial is, and marks its socket if a fast link is possible.
 func (t *target) mark(raw syscall.RawConn, d *net.Dialer) {
+	callerHadIt := d.Control != nil || d.ControlContext != nil
 	if d.MultipathTCP() {
 		t.ruledOut = t.obstacles(errMultipath)
+	} else if callerHadIt && !t.ruledOut.all() && isSteered(raw) {
+		t.ruledOut = t.obstacles(errSteered)
 	}
 	if t.ruledOut.all() {
 		return
@@ -100,7 +103,7 @@ func (t *target) mark(raw syscall.RawConn, d *net.Dialer) {
 		m = markedEager
 	}
 	var err error
-	if t.saved, err = setMarks(raw, t.to.Addr(), m, d.Control != nil || d.ControlContext != nil); err != nil {
+	if t.saved, err = setMarks(raw, t.to.Addr(), m, callerHadIt); err != nil {
 		t.ruledOut.fill(err)
 	}
 }

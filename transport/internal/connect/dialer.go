@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"net/netip"
+	"slices"
 	"sync"
 	"syscall"
 	"time"
@@ -276,10 +277,18 @@ func (d *dialer) attempt(ctx context.Context, claim link.Claim) (Failures, outco
 			result = max(result, outcomeOf(err))
 		}
 	}
-	if ctx.Err() == nil {
+	// A listener that has closed this one connection says nothing about the next.
+	if ctx.Err() == nil && (result == attached || !isAboutOneConn(failures) && !d.socket.hungUp()) {
 		d.history.tried(failures, result)
 	}
 	return failures, result
+}
+
+func isAboutOneConn(f Failures) bool {
+	return slices.ContainsFunc(f[:], func(err error) bool {
+		kind := reason.KindOf(err)
+		return kind == reason.Peer && err != errNotOffered || kind == reason.Untrusted || kind == reason.Stopped
+	})
 }
 
 // outcomeOf says what errors that might pass mean for the next try.
