@@ -168,7 +168,7 @@ func (o *Options) check() error {
 // allow permits those of the links that the environment does too.
 func allow(links []Link) (allowed [link.Kinds]bool, err error) {
 	var permitted []string
-	if err := fromEnv(&permitted, true, "RINGLANE_LINKS", func(s string) ([]string, error) { return units.ParseNames(s, "shm", "rdma", "tcp") }); err != nil {
+	if err := fromEnv(&permitted, true, "RINGLANE_LINKS", parseLinks); err != nil {
 		return allowed, err
 	}
 	for _, l := range links {
@@ -208,6 +208,14 @@ func (o *Options) readEnvironment() error {
 		fromEnv(&o.StrictOrdering, !o.StrictOrdering, "RINGLANE_STRICT_ORDERING", units.ParseBool),
 		fromEnv(&o.OldSHMFromAnyone, !o.OldSHMFromAnyone, "RINGLANE_OLD_SHM_FROM_ANYONE", units.ParseBool),
 	)
+}
+
+func parseLinks(s string) ([]string, error) {
+	names, err := units.ParseNames(s, "shm", "rdma", "tcp")
+	if err != nil {
+		return nil, fmt.Errorf("%w (list shm, rdma or tcp with commas, or write all)", err)
+	}
+	return names, nil
 }
 
 func parseWait(s string) (WaitMode, error) {

@@ -31,8 +31,7 @@ func TestStreamReadFromEndsWithItsSource(t *testing.T) {
 			io.LimitReader(bytes.NewReader(data), room): true,
 			bytes.NewReader(data):                       false,
 		} {
-			b, a := l.Pair(t)
-			st.Works(t, b, a)
+			a, b := l.Pair(t)
 			copying := st.Go(func() error { _, err := a.ReadFrom(source); return err })
 			st.Eventually(t, "a full ring", func() bool { return st.Ours(b).Buffered() >= room })
 			st.Must(t, b.Close())

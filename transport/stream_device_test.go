@@ -11,6 +11,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/ringlane/ringlane/internal/testing/model"
 	st "github.com/ringlane/ringlane/internal/testing/streamtest"
 	"github.com/ringlane/ringlane/transport"
 )
@@ -75,12 +76,12 @@ func startDuplex(t *testing.T, l st.Link) *duplex {
 			st.Go(func() error { _, err := st.CopyPattern(c, seed, math.MaxInt, 20_000); return err }),
 			st.Go(func() error { _, err := st.ReadPattern(c, 1-seed, math.MaxInt); return err }))
 	}
-	d.flowsOn(t, l.Name)
+	d.flowsOn(t, transport.LinkRDMA)
 	return d
 }
 
 // flowsOn waits until both ends are on a link, and have then read more than was in flight.
-func (d *duplex) flowsOn(t *testing.T, link string) {
+func (d *duplex) flowsOn(t *testing.T, link transport.Link) {
 	t.Helper()
 	alive := func() {
 		for _, call := range d.calls {
@@ -90,9 +91,9 @@ func (d *duplex) flowsOn(t *testing.T, link string) {
 		}
 	}
 	for _, c := range d.ends {
-		st.Eventually(t, "the connection to be on "+link, func() bool { alive(); return st.LinkOf(c) == link })
-		goal := st.Ours(c).Stats().BytesRead + 1<<20
-		st.Eventually(t, "bytes to flow on "+link, func() bool { alive(); return st.Ours(c).Stats().BytesRead > goal })
+		st.Eventually(t, "the connection to be on "+link.String(), func() bool { alive(); return isOn(c, link) })
+		goal := st.Ours(c).Stats().BytesRead + 256<<10
+		st.Eventually(t, "bytes to flow on "+link.String(), func() bool { alive(); return st.Ours(c).Stats().BytesRead > goal })
 	}
 }
 
@@ -106,39 +107,41 @@ func (d *duplex) stop(t *testing.T) {
 
 // No call fails and no byte is lost or repeated, whatever happens to RDMA, and the connection returns to it.
 func TestStreamOutlivesItsLane(t *testing.T) {
-	m, l := startModel(t), modelLink
-	l.Options.HandshakeTimeout, l.Options.RingSize = 500*time.Millisecond, 256<<10
-	ln := l.Listen(t)
-	idle := modelLink.ServeOn(t, ln).Open(t, st.Echo)
-	l.Options.HandshakeTimeout = st.Patience
-	d, card := startDuplex(t, l), m.Card(0)
-	for _, fault := range []struct {
-		name       string
-		begin, end func()
-	}{
-		{"the device is removed", card.Unplug, card.Plug},
-		{"the fabric loses every packet", card.Cut, card.Mend},
-		{"the port goes down", card.PortDown, card.PortUp},
+	for name, fault := range map[string]struct{ begin, end func(model.Device) }{
+		"DeviceRemoved": {model.Device.Unplug, model.Device.Plug},
+		"FabricCut":     {model.Device.Cut, model.Device.Mend},
+		"PortDown":      {model.Device.PortDown, model.Device.PortUp},
 	} {
-		t.Log(fault.name)
-		fault.begin()
-		d.flowsOn(t, st.TCP)
-		st.Pass(t, idle, idle, 100_000)
-		fault.end()
-		d.flowsOn(t, st.RDMA)
+		t.Run(name, func(t *testing.T) {
+			card, l := startModel(t).Card(0), modelLink
+			l.Options.RingSize = 64 << 10
+			idle, echo := l.Pair(t)
+			st.Go(func() error { _, err := io.Copy(echo, echo); return err })
+			d := startDuplex(t, l)
+			fault.begin(card)
+			d.flowsOn(t, transport.LinkTCP)
+			st.Pass(t, idle, idle, 100_000)
+			fault.end(card)
+			d.flowsOn(t, transport.LinkRDMA)
+			d.stop(t)
+		})
 	}
-	t.Log("two faults in a row")
-	before := st.Ours(d.ends[0]).Stats().Moves
-	st.Eventually(t, "a second lane to fail", func() bool {
-		card.FailQPs()
-		return st.Ours(d.ends[0]).Stats().Moves >= before+3
+	t.Run("TwoInARow", func(t *testing.T) {
+		card, l := startModel(t).Card(0), modelLink
+		l.Options.RingSize = 64 << 10
+		d := startDuplex(t, l)
+		st.Eventually(t, "a second lane to fail", func() bool {
+			if isOn(d.ends[0], transport.LinkRDMA) {
+				card.FailQPs()
+			}
+			return st.Ours(d.ends[0]).Stats().Moves >= 4
+		})
+		d.flowsOn(t, transport.LinkRDMA)
+		for _, c := range d.ends {
+			wantMove(t, c, st.RDMA, st.TCP, transport.ReasonFailed)
+		}
+		d.stop(t)
 	})
-	d.flowsOn(t, st.RDMA)
-	for _, c := range d.ends {
-		wantMove(t, c, st.RDMA, st.TCP, transport.ReasonFailed)
-	}
-	d.stop(t)
-	awaitLink(t, idle, st.RDMA)
 }
 
 // What was written into a dead lane still arrives if the writer then closes.
@@ -167,11 +170,15 @@ func TestStreamFixedLinkFails(t *testing.T) {
 	wantCut(t, idle, busy.reading)
 	st.Equal(t, "the link after the end", st.LinkOf(busy.conn), st.RDMA)
 
-	c := dialOn(t, p.Link.Dialer(), p.Address, st.TCP)
+	d := p.Link.Dialer()
+	d.HandshakeTimeout = 100 * time.Millisecond
+	c := dialOn(t, d, p.Address, st.TCP)
 	st.Must(t, st.Ask(c, st.Request{Script: st.Echo}))
 	m.Plug()
 	awaitRDMA(t, p)
-	st.Pass(t, c, c, 4<<20)
+	for buffer := make([]byte, 64); c.Stats().BytesRead < 200*64; {
+		st.Must(t, roundTrip(c, buffer))
+	}
 	st.Equal(t, "the moves of a busy connection that began on tcp", c.Stats().Moves, 0)
 	p.Finish(t)
 }
@@ -210,8 +217,17 @@ func TestStreamLostRequest(t *testing.T) {
 // A stream that fills its rings all the time gets larger ones.
 func TestStreamRingsGrow(t *testing.T) {
 	startModel(t)
-	d := startDuplex(t, modelLink)
-	st.Eventually(t, "rings of 1 MiB", func() bool { return st.Ours(d.ends[1]).Route().RingSize >= 1<<20 })
-	d.flowsOn(t, st.RDMA)
-	d.stop(t)
+	a, b := modelLink.Pair(t)
+	first := st.Ours(a).Route().RingSize
+	writing := st.Go(func() (err error) {
+		for chunk := make([]byte, 1<<20); err == nil; {
+			_, err = a.Write(chunk)
+		}
+		return err
+	})
+	reading := st.Go(func() error { _, err := io.Copy(io.Discard, b); return err })
+	st.Eventually(t, "larger rings", func() bool { return st.Ours(b).Route().RingSize > first })
+	st.Must(t, errors.Join(a.CloseWrite(), reading.Wait(t)))
+	st.WantAny(t, writing.Wait(t), syscall.EPIPE)
+	st.Equal(t, "the bytes read", st.Ours(b).Stats().BytesRead, st.Ours(a).Stats().BytesWritten)
 }

@@ -80,7 +80,7 @@ func liveOneConnection(l st.Link, address string) string {
 		return "error"
 	}
 	defer client.Close()
-	if st.LinkOf(client) == st.TCP && st.Ours(client).Fallback() == nil {
+	if st.Ours(client).Fallback() == nil && st.Ours(client).Stats().Moves == 0 && st.LinkOf(client) == st.TCP {
 		return "it fell back without a reason"
 	}
 	deadline := time.Now().Add(st.Patience)

@@ -197,7 +197,7 @@ func TestStreamServerOutOfDescriptors(t *testing.T) {
 		st.WantText(t, waiting.Fallback(), l.Name+": ")
 		st.Pass(t, established, established, 100_000)
 		restore()
-		st.Must(t, st.Ask(waiting, st.Request{Script: st.Echo}))
+		askEcho(t, waiting)
 		awaitLink(t, waiting, l.Name)
 		p.Finish(t)
 	})

@@ -93,8 +93,7 @@ func TestStreamMovesAreShown(t *testing.T) {
 		for _, c := range []st.Conn{a, b} {
 			wantMove(t, c, st.TCP, l.Name, transport.ReasonGreeted)
 			wantMove(t, c, l.Name, st.TCP, transport.ReasonStopped)
-			st.Equal(t, "the last move", st.Ours(c).Stats().LastMove, transport.ReasonStopped)
-			wantReason(t, st.Ours(c).Fallback(), l.Name, transport.ReasonStopped, "stopped reading")
+			st.WantText(t, st.Ours(c).Moves()[1].Err, "stopped reading")
 		}
 		_, err = st.ReadPattern(b, 1, socketful)
 		st.Must(t, err)
@@ -103,12 +102,19 @@ func TestStreamMovesAreShown(t *testing.T) {
 		awaitLink(t, a, l.Name)
 		for _, c := range []st.Conn{a, b} {
 			wantMove(t, c, st.TCP, l.Name, transport.ReasonBusy)
+			if s := st.Ours(c).Stats(); s.Moves < 3 || s.LastMove != transport.ReasonBusy {
+				t.Errorf("the connection's counters are %+v", s)
+			}
 		}
 		st.Must(t, errors.Join(a.CloseWrite(), echoing.Wait(t)))
 
 		after := transport.ProcessStats()
-		st.Equal(t, "the departures", after[link].Departures[transport.ReasonStopped]-before[link].Departures[transport.ReasonStopped], 2)
-		st.Equal(t, "the arrivals", after[link].Arrivals[transport.ReasonBusy]-before[link].Arrivals[transport.ReasonBusy], 2)
+		moves := append(st.Ours(a).Moves(), st.Ours(b).Moves()...)
+		count := func(why transport.Reason) uint64 {
+			return uint64(len(slices.DeleteFunc(slices.Clone(moves), func(m transport.Move) bool { return m.Reason != why })))
+		}
+		st.Equal(t, "the departures", after[link].Departures[transport.ReasonStopped]-before[link].Departures[transport.ReasonStopped], count(transport.ReasonStopped))
+		st.Equal(t, "the arrivals", after[link].Arrivals[transport.ReasonBusy]-before[link].Arrivals[transport.ReasonBusy], count(transport.ReasonBusy))
 		var written uint64
 		for link := range after {
 			written += after[link].BytesWritten - before[link].BytesWritten

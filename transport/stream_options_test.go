@@ -136,9 +136,11 @@ func TestStreamWaitMode(t *testing.T) {
 		t.Setenv("RINGLANE_WAIT", "busy")
 		for mode, sleeps := range map[transport.WaitMode]bool{0: false, transport.WaitSleep: true, transport.WaitAdaptive: true} {
 			a, b := l.Waiting(mode).Pair(t)
+			st.Works(t, a, b) // until its first bytes on the lane, a reader waits on the socket
+			slept := st.Ours(a).Stats().Sleeps
 			reading := st.GoRead(a)
 			if reading.Blocks(t); sleeps {
-				st.Eventually(t, "a sleep", func() bool { return st.Ours(a).Stats().Sleeps > 0 })
+				st.Eventually(t, "a sleep", func() bool { return st.Ours(a).Stats().Sleeps > slept })
 			} else {
 				st.Equal(t, "the sleeps", st.Ours(a).Stats().Sleeps, 0)
 			}

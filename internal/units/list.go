@@ -75,7 +75,10 @@ func ParseList(s string, parse func(string) (int, error)) ([]int, error) {
 func ParseCores(s string) ([]int, error) {
 	parse := func(text string) (int, error) {
 		core, err := strconv.Atoi(text)
-		if err != nil || core < 0 || core > maxCore {
+		if err == nil && core > maxCore {
+			return 0, fmt.Errorf("cannot read %q: there is no core %d; write core numbers up to %d", s, core, maxCore)
+		}
+		if err != nil || core < 0 {
 			return 0, fmt.Errorf("cannot read %q: write core numbers up to %d, like 2,3 or 0-3,8", s, maxCore)
 		}
 		return core, nil

@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"net"
 	"net/netip"
 	"sync"
@@ -175,6 +176,9 @@ func (t *target) dialBareRDMA(ctx context.Context, d *net.Dialer, from netip.Add
 	lane, tcp, err := legacy.DialRDMA(ctx, dial, from, t.to, ring, t.laneOptions(true))
 	if err != nil {
 		ticket.Cancel()
+		if reason.KindOf(err) == reason.Peer && !errors.Is(err, legacy.ErrGreet) {
+			err = fmt.Errorf("%w; the server needs transport.Listen or transport.Wrap, and a usable RDMA device", err)
+		}
 		return nil, err
 	}
 	return bareRDMA(lane, tcp, ticket), nil

@@ -18,7 +18,7 @@ const (
 	keepFor    = 2 * time.Second
 
 	// bulkRings is how many times its size a ring must move within one tick to be too small.
-	bulkRings = 16
+	bulkRings = 8
 
 	// stoppedAfter is how long a writer waits for a reader that frees no room.
 	stoppedAfter = 200 * time.Millisecond
