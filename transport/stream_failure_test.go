@@ -108,6 +108,8 @@ func liveOneConnection(l st.Link, address string) string {
 		return st.LinkOf(client)
 	case errors.Is(err, syscall.ENOMEM), errors.Is(err, syscall.ECONNRESET):
 		return "error"
+	case server == nil && errors.Is(err, io.EOF): // package net closes a socket that its poller refuses
+		return "error"
 	}
 	return err.Error()
 }

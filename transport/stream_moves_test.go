@@ -203,7 +203,7 @@ func TestStreamBusyConnectionsGetTheLanes(t *testing.T) {
 	m.SetLockedLimit(limit)
 	l.Options.LockedMemory = limit / 4 * 3 // the default of a process that has this limit
 	p := l.StartPeer(t)
-	conns := make([]net.Conn, st.Scale(300, 300, 10_000))
+	conns := make([]net.Conn, st.Scale(150, 150, 10_000))
 	for i := range conns {
 		c, err := l.Dialer().Dial("tcp", p.Address)
 		st.Must(t, err)

@@ -15,6 +15,7 @@ import (
 	"github.com/ringlane/ringlane/transport/internal/link"
 	"github.com/ringlane/ringlane/transport/internal/reason"
 	"github.com/ringlane/ringlane/transport/internal/stream"
+	"github.com/ringlane/ringlane/transport/internal/watch"
 )
 
 // An acceptor grants lanes to the dialer of a connection that this process has accepted.
@@ -26,10 +27,11 @@ type acceptor struct {
 	id     uint64
 	secret link.Secret
 
-	attempt  atomic.Uint32 // the highest seen
-	serving  sync.Mutex    // held while a lane is set up
-	settleBy time.Time     // zero unless the dialer was greeted at once
-	decided  chan struct{} // closed when a request has been granted, or refused for good
+	attempt  atomic.Uint32             // the highest seen
+	serving  sync.Mutex                // held while a lane is set up
+	settleBy time.Time                 // zero unless the dialer was greeted at once
+	talkedAt atomic.Pointer[time.Time] // when the dialer's first bytes were noticed
+	decided  chan struct{}             // closed when a request has been granted, or refused for good
 	decide   func()
 }
 
@@ -171,20 +173,41 @@ func (a *acceptor) await(until time.Time, cancelled <-chan struct{}) {
 	a.serving.Unlock() //nolint:staticcheck // only the waiting matters
 }
 
-func (a *acceptor) settle() { a.await(a.settleBy, nil) }
+// awaitFirst is await for the lane of a dialer that was greeted at once. Nothing
+// tells this end of a dialer that has decided to ask for none. So once the dialer
+// has begun to talk, its request has only the grace period left in which to come.
+func (a *acceptor) awaitFirst(grace time.Duration) {
+	const step = 10 * time.Millisecond
+	for !isClosed(a.decided) && time.Now().Before(a.settleBy) && a.talkedAt.Load() == nil {
+		if spoke, _ := watch.State(a.socket.raw); spoke || a.conn.Counts().Read > 0 {
+			a.talkedAt.CompareAndSwap(nil, new(time.Now()))
+		} else {
+			awaitUntil(earlier(a.settleBy, time.Now().Add(step)), a.decided, nil)
+		}
+	}
+	until := a.settleBy
+	if talkedAt := a.talkedAt.Load(); talkedAt != nil {
+		until = earlier(until, talkedAt.Add(grace))
+	}
+	a.await(until, nil)
+}
+
+// requestGrace allows for a dialer that has yet to test its device.
+const requestGrace = 500 * time.Millisecond
+
+func (a *acceptor) settle() {
+	if !a.settleBy.IsZero() {
+		a.awaitFirst(requestGrace)
+	}
+}
 
 func (a *acceptor) ownSocket() {}
 
 // closing lets a lane that is on its way arrive, so that both ends see the same
-// link. A dialer that has begun to talk without asking for one gets little time,
-// since it may be waiting for the end of the stream.
+// link. The dialer may be waiting for the end of the stream, so the grace is short.
 func (a *acceptor) closing() {
 	if !a.settleBy.IsZero() && !isClosed(a.decided) && !a.conn.WillReset() {
-		if a.conn.Counts().Read > 0 {
-			a.await(earlier(a.settleBy, time.Now().Add(greetingWait+greetingTrips*a.socket.roundTrip())), nil)
-		} else {
-			a.settle()
-		}
+		a.awaitFirst(greetingWait + greetingTrips*a.socket.roundTrip())
 	}
 	acceptors.Lock()
 	delete(acceptors.byID, a.id)

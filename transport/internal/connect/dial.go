@@ -160,8 +160,7 @@ func Dial(ctx context.Context, s *Settings, d *net.Dialer, address string) (*Con
 	dl.begin(ctx)
 	if t.wait && dl.socket.state.Load() == holdsError {
 		if c := t.dialAfterReset(ctx, d); c != nil {
-			dl.counted = true
-			dl.conn.reset()
+			dl.discard()
 			return c, nil
 		}
 	}

@@ -492,4 +492,12 @@ func (d *dialer) closing() {
 	}
 }
 
+// discard ends a connection that the program will never see, and keeps it out of the counters.
+func (d *dialer) discard() {
+	d.mu.Lock()
+	d.counted = true
+	d.mu.Unlock()
+	d.conn.reset()
+}
+
 func (d *dialer) closed() { d.countOnce() }

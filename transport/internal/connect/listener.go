@@ -97,7 +97,8 @@ func (l *Listener) acceptAhead() {
 		if c, err := l.acceptOnce(); c != nil {
 			l.queue.push(c)
 		} else if err != nil {
-			time.Sleep(10 * time.Millisecond) // an Accept meets the error by itself
+			l.queue.fail(err)
+			time.Sleep(10 * time.Millisecond)
 		}
 	}
 }

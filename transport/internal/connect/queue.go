@@ -24,8 +24,9 @@ type acceptQueue struct {
 	waiting  int // Accepts that are blocked here
 	expected int
 	turn     turn
-	ahead    bool // the goroutine is running
-	accepted bool // Accept has been called
+	ahead    bool  // the goroutine is running
+	accepted bool  // Accept has been called
+	failure  error // of accepting ahead, for the next Accept
 	closed   bool
 	deadline time.Time
 	timer    *time.Timer
@@ -81,6 +82,14 @@ func (q *acceptQueue) push(c *Conn) {
 	}
 }
 
+// fail passes an error to the next Accept. It may have cost a client its connection.
+func (q *acceptQueue) fail(err error) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.failure = err
+	q.changed.Signal()
+}
+
 // interrupt ends the wait at the socket, if it is that party's turn.
 func (q *acceptQueue) interrupt(t turn) {
 	if q.turn == t {
@@ -107,6 +116,10 @@ func (q *acceptQueue) popOrTakeTurn() (*Conn, error) {
 			q.changed.Signal() // the turn may be free for another Accept
 			q.wanted.Signal()
 			return c, nil
+		case q.failure != nil:
+			err := q.failure
+			q.failure = nil
+			return nil, err
 		case q.turn == nobodysTurn && q.socket != nil:
 			q.beginTurn(acceptsTurn)
 			return nil, nil

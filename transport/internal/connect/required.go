@@ -81,7 +81,10 @@ func (t *target) dialRequired(ctx context.Context, d *net.Dialer) (*Conn, error)
 	}
 	timeout := t.attemptTimeout()
 	if !greets {
-		if !t.Fabric.IsSet() && t.Dir == "" || ctx.Err() != nil {
+		if ctx.Err() != nil {
+			return nil, t.unanswered(ctx)
+		}
+		if !t.Fabric.IsSet() && t.Dir == "" {
 			return nil, t.only(failures)
 		}
 		timeout = attemptTimeouts * min(t.HandshakeTimeout, time.Hour) // the listener may be a plain one
@@ -111,13 +114,19 @@ func (t *target) dialRequired(ctx context.Context, d *net.Dialer) (*Conn, error)
 	if dl.conn.Link() != link.TCP {
 		return dl.conn, nil
 	}
-	if failures = dl.conn.Failures(); !answered && greets || ctx.Err() != nil {
-		failures = t.obstacles(reason.New(reason.Timeout, "the listener did not answer: %w (it may be stopped, or not calling Accept)", cmp.Or(ctx.Err(), context.DeadlineExceeded)))
+	failures = dl.conn.Failures()
+	turnedAway := dl.socket.state.Load() == holdsError
+	dl.discard()
+	switch {
+	case greets && turnedAway:
+		return nil, t.only(t.obstacles(errTurnedAway))
+	case greets && !answered, ctx.Err() != nil:
+		return nil, t.unanswered(ctx)
 	}
-	if greets && dl.socket.state.Load() == holdsError {
-		failures = t.obstacles(errTurnedAway)
-	}
-	dl.counted = true
-	dl.conn.reset()
 	return nil, t.only(failures)
+}
+
+func (s *Settings) unanswered(ctx context.Context) error {
+	cause := cmp.Or(ctx.Err(), context.DeadlineExceeded)
+	return s.only(s.obstacles(reason.New(reason.Timeout, "the listener did not answer: %w (it may be stopped, or not calling Accept)", cause)))
 }

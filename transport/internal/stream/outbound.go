@@ -3,6 +3,7 @@ package stream
 import (
 	"net"
 	"sync/atomic"
+	"syscall"
 
 	"github.com/ringlane/ringlane/transport/internal/link"
 )
@@ -31,6 +32,7 @@ type outbound struct {
 	resending atomic.Pointer[resend] // it has the socket until it is done
 	ending    link.End               // what CloseWrite or Close has asked for
 	fin       chan struct{}          // made by CloseWrite, and closed once its FIN has gone
+	refusal   error                  // what the next write gets, after the peer's reset
 	finError  error
 	drained   chan struct{} // closed for Close once every byte is with the peer or the kernel
 	wake      chan struct{} // signalled with each reason to stop
@@ -62,6 +64,7 @@ func (s *Stream) updateOutbound() {
 			break
 		}
 		s.revealGap(out.current)
+		out.noteReset(out.current)
 		out.current.letGo(&out.side)
 		out.current = nil
 	}
@@ -128,6 +131,18 @@ func (s *Stream) revealGap(l *Lane) {
 		out.record = nil
 	}
 	out.uncredited = false
+}
+
+// noteReset makes writes fail once the peer has reset the connection in a lane.
+// The socket's own reset may come later or, if the peer has died on shm, never.
+func (out *outbound) noteReset(l *Lane) {
+	switch {
+	case l.bare || l.final&link.Reset == 0:
+	case l.final&link.Finished != 0:
+		out.refusal = syscall.EPIPE
+	default:
+		out.refusal = syscall.ECONNRESET
+	}
 }
 
 func (s *Stream) unmountOut() {

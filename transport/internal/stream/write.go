@@ -211,6 +211,10 @@ func (s *Stream) writeOffLane(p []byte, more net.Buffers) (int, error) {
 	if failure := s.failure.Load(); failure != nil {
 		return 0, *failure
 	}
+	if err := out.refusal; err != nil {
+		out.refusal = syscall.EPIPE
+		return 0, err
+	}
 	if len(p) == 0 && (out.awaitsLane() || len(out.record) > 0) {
 		return 0, nil
 	}
