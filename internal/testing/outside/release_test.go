@@ -63,12 +63,13 @@ func (p pairing) run(t *testing.T) {
 					continue
 				}
 				for _, v := range p.versions {
-					want := []string{p.links[best]}
+					dial, want := p.peer[v[0]]("dial", string(dialOn), addresses[v[1]]), []string{p.links[best]}
 					if v[0] != v[1] && dialOn.allows("tcp") && listenOn.allows("tcp") {
-						want = append(want, "tcp") // the versions recognise each other in different ways
+						// The versions recognise each other in different ways, so there is no answer to wait for.
+						dial, want = dial.WithEnv("RINGLANE_HANDSHAKE_TIMEOUT="), append(want, "tcp")
 					}
 					t.Run(fmt.Sprintf("dial=%s/%s to %s", dialOn, v[0], v[1]), func(t *testing.T) {
-						wantLink(t, p.peer[v[0]]("dial", string(dialOn), addresses[v[1]]), want...)
+						wantLink(t, dial, want...)
 					})
 				}
 			}
@@ -86,7 +87,7 @@ func wantLink(t *testing.T, dial proctest.Cmd, links ...string) {
 }
 
 func TestFirstRelease(t *testing.T) {
-	// The first release falls back to TCP if a busy host delays its handshake.
+	// A dial would otherwise settle for TCP when a busy host delays the handshake.
 	t.Setenv("RINGLANE_HANDSHAKE_TIMEOUT", "30s")
 	local := pairing{peer: peers(t), start: proctest.Start, versions: every, address: func() string { return "127.0.0.1:0" }}
 
