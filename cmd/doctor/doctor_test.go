@@ -334,6 +334,13 @@ func listen(t *testing.T, with func(network, address string) (net.Listener, erro
 	return l
 }
 
+// hangUp closes each connection at once, which spares doctor its wait for a banner.
+func hangUp(l net.Listener) {
+	for conn, err := l.Accept(); err == nil; conn, err = l.Accept() {
+		conn.Close()
+	}
+}
+
 func (r *report) expectDial(t *testing.T, link string, reasons ...transport.Reason) {
 	t.Helper()
 	if r.Dial == nil || r.Dial.Link != link || !slices.EqualFunc(r.Dial.Fallbacks, reasons, func(f fallback, want transport.Reason) bool {
@@ -357,9 +364,10 @@ func TestDial(t *testing.T) {
 		t.Errorf("the server read %q and %v", sent, err)
 	}
 
+	go hangUp(plain)
 	r := doctor(t, fakeHost(nil), plain.Addr().String())
 	r.expectDial(t, "tcp", transport.ReasonPeer, transport.ReasonPeer)
-	r.expect(t, warning, "dial", "not shm: ", "transport.Listen")
+	r.expect(t, warning, "dial", "not shm: stopped at the greeting step", "transport.Listen", "doctor -serve")
 
 	t.Setenv("RINGLANE_LINKS", "rdma,tcp")
 	doctor(t, fakeHost(nil), ours.Addr().String()).expectDial(t, "rdma", transport.ReasonDisabled)
@@ -439,6 +447,8 @@ func TestUsage(t *testing.T) {
 		{[]string{"-report", "10.0.0.2:7000"}, 2, "file name"},
 		{[]string{"-report", "r.json", "/run/a.sock"}, 2, "not a socket path"},
 		{[]string{"-report", "/no/such/dir/r.json"}, 1, "no such file"},
+		{[]string{"-pid", "12 34"}, 2, "one process id"},
+		{[]string{"-pid", "1", "a:1"}, 2, "alone"},
 		{[]string{"-serve", "7000"}, 2, "HOST:PORT"},
 		{[]string{"-timeout", "5"}, 2, "-timeout"},
 	} {

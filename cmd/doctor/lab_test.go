@@ -9,6 +9,7 @@ import (
 	"io"
 	"net"
 	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 
@@ -34,6 +35,14 @@ var serverRole = proctest.Register("server", func(args []string) error {
 		}
 		defer l.Close()
 		fmt.Println(l.Addr())
+		go func() {
+			for conn, err := l.Accept(); err == nil; conn, err = l.Accept() {
+				if _, ours := conn.(*transport.Conn); ours {
+					_, _ = io.Copy(io.Discard, conn)
+				}
+				conn.Close()
+			}
+		}()
 	}
 	_, err := io.Copy(io.Discard, os.Stdin)
 	return err
@@ -108,5 +117,16 @@ func TestLabFixesWork(t *testing.T) {
 	r.expect(t, ok, "self-test")
 	if mtu := r.Devices[0].Ports[0].MTU; mtu != 4096 {
 		t.Errorf("the MTU is %d after its fix", mtu)
+	}
+}
+
+func TestLabReportAgainstAPeer(t *testing.T) {
+	labtest.Need(t)
+	peer := addressOfPeer(labtest.Peer.Start(t, peerRole.Cmd(labtest.Peer.IPv4().String()+":0")))
+	file := filepath.Join(t.TempDir(), "report.json")
+	r := doctor(t, thisHost(), "-report", file, peer)
+	t.Log(r)
+	if trial := expectTrial(t, file, r); trial.Peer == nil || trial.Peer.Devices[0].Name != labtest.Device() {
+		t.Errorf("the peer is %+v", trial.Peer)
 	}
 }

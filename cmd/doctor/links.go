@@ -96,45 +96,6 @@ func transfer(from io.Writer, to io.ReadCloser) error {
 	return err
 }
 
-// checkDial connects as a program would, and explains the link that it gets.
-func (e *exam) checkDial(ctx context.Context) {
-	const check = "dial"
-	e.Dial = &dial{Address: e.address}
-	ctx, cancel := context.WithTimeout(ctx, e.timeout)
-	defer cancel()
-	netConn, err := transport.DialContext(ctx, e.network, e.address)
-	if linkErr, classified := errors.AsType[*transport.LinkError](err); classified {
-		e.add(failure, check, e.address, err.Error(), e.fixFor(linkErr)...)
-		return
-	} else if err != nil && e.network == "shm" {
-		e.add(failure, check, e.address, err.Error(), "ls -ld -- "+quote(e.address)+`  # the server must listen there on the "shm" network, and this user must be able to write to it`)
-		return
-	} else if err != nil {
-		name, _, _ := net.SplitHostPort(e.address)
-		e.add(failure, check, e.address, err.Error(), fixForConnection(err, name)...)
-		return
-	}
-	defer netConn.Close()
-	conn := netConn.(*transport.Conn)
-	e.Dial.Link, e.Dial.Local, e.Dial.Remote = conn.Link().String(), conn.LocalAddr().String(), conn.RemoteAddr().String()
-	e.add(ok, check, e.address, fmt.Sprintf("connects over %s, from %s to %s", e.Dial.Link, e.Dial.Local, e.Dial.Remote))
-	e.Dial.Fallbacks = fallbacksOf(conn)
-	for _, f := range conn.Fallbacks() {
-		severity := warning
-		if expected(f) {
-			severity = note
-		}
-		e.add(severity, check, "not "+f.Link.String(), f.Err.Error(), e.fixFor(f)...)
-	}
-}
-
-func fallbacksOf(conn *transport.Conn) (all []fallback) {
-	for _, f := range conn.Fallbacks() {
-		all = append(all, fallback{f.Link.String(), string(f.Reason), f.Err.Error()})
-	}
-	return all
-}
-
 // expected reports whether a link was never a candidate, as opposed to tried in vain.
 func expected(f *transport.LinkError) bool {
 	return slices.Contains([]transport.Reason{transport.ReasonDisabled, transport.ReasonRoute, transport.ReasonNoDevice}, f.Reason)
@@ -148,11 +109,11 @@ func (e *exam) fixFor(f *transport.LinkError) []string {
 		return []string{"unset RINGLANE_LINKS"}
 	case transport.ReasonRoute, transport.ReasonNoDevice:
 		if shm {
-			return []string{"# run both programs in one network namespace, or use network \"shm\" with a socket path on a shared volume"}
+			return []string{"# run both programs in one network namespace, or set RINGLANE_DIR to a directory that both have"}
 		} else if len(e.Devices) == 0 {
 			return e.softRoCE()
 		}
-		return []string{"rdma link show; ip route get ADDRESS  # dial the peer's address on the network of an RDMA interface"}
+		return []string{"rdma link show; ip route get ADDRESS  # dial the peer's address on an RDMA interface, or name that interface in RINGLANE_FABRIC on both hosts"}
 	case transport.ReasonPermission:
 		if shm {
 			return []string{"# let the sandbox use memfd_create, and sockets of AF_UNIX and AF_NETLINK"}

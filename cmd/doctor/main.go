@@ -3,6 +3,7 @@
 // Doctor says what this host can do for Ringlane, what is wrong, and how to fix it.
 //
 //	doctor [-json] [-conformance] [-device NAME] [-timeout DURATION] [HOST:PORT | PATH]
+//	doctor -pid PID
 //	doctor -report FILE [HOST:PORT]
 //	doctor -serve HOST:PORT
 //
@@ -11,6 +12,8 @@
 // one connection there, sends nothing, and says which link the dial took and why
 // not a faster one. It changes nothing. Run it as the user, and in the container,
 // of the program in question.
+//
+// With -pid it lists the connections of a running process instead.
 //
 // With -report it also runs the conformance suite, a stream through an outage and
 // a short benchmark, and writes all that it found to one file. It does so alone,
@@ -35,9 +38,11 @@ import (
 	"time"
 
 	"github.com/ringlane/ringlane/internal/units"
+	"github.com/ringlane/ringlane/transport"
 )
 
 const usage = `usage: doctor [flags] [HOST:PORT | SOCKET-PATH]
+       doctor -pid PID
        doctor -report FILE [HOST:PORT]
        doctor -serve HOST:PORT
 
@@ -54,6 +59,7 @@ type options struct {
 	address     string
 	network     string // of address
 	reportFile  string
+	pid         int
 	serve       string
 }
 
@@ -83,6 +89,9 @@ func run(ctx context.Context, h host, args []string, stdout, stderr io.Writer) (
 
 // perform does what the options ask for, and reports whether a check failed.
 func perform(ctx context.Context, h host, o options, stdout io.Writer) (failed bool, err error) {
+	if o.pid != 0 {
+		return false, listConnections(ctx, o, stdout)
+	}
 	if o.reportFile != "" { // a bad path should not cost the whole run
 		if err := os.WriteFile(o.reportFile, nil, 0o666); err != nil {
 			return false, fmt.Errorf("-report: %w", err)
@@ -99,12 +108,12 @@ func perform(ctx context.Context, h host, o options, stdout io.Writer) (failed b
 		var text bytes.Buffer
 		err = errors.Join(err, r.writeJSON(&text), os.WriteFile(o.reportFile, text.Bytes(), 0o666))
 	case o.serve != "" && err == nil:
-		l, err := listenForDoctors(ctx, o.serve)
+		l, err := new(transport.ListenConfig).Listen(ctx, "tcp", o.serve)
 		if err != nil {
 			return false, err
 		}
 		fmt.Fprintf(stdout, "serving until interrupted; on the other host run: doctor -report report.json %v\n", l.Addr())
-		return false, serve(ctx, l, identity{r.Kernel, h.versions(), r.Devices})
+		return false, serve(ctx, l, identity{Kernel: r.Kernel, Versions: h.versions(), Devices: r.Devices})
 	}
 	return r.count(failure) > 0, err
 }
@@ -118,6 +127,7 @@ func parseArgs(args []string, help io.Writer) (options, error) {
 	flags.StringVar(&o.device, "device", "", "examine only the device of this `name`")
 	flags.Func("timeout", "`limit` for the dial and for each loopback test (default 10s)", units.Into(&o.timeout, units.ParseDuration))
 	flags.Func("report", "also run the conformance suite, an outage and a benchmark, and write everything to this `file`", units.Into(&o.reportFile, parseFile))
+	flags.Func("pid", "list the connections of the process with this `id`", units.Into(&o.pid, parsePID))
 	flags.Func("serve", "be the peer of another host's -report, at this `address`", units.Into(&o.serve, parseHostPort))
 	flags.SetOutput(io.Discard)
 
@@ -136,6 +146,8 @@ func parseArgs(args []string, help io.Writer) (options, error) {
 		return o, err
 	case len(addresses) > 1:
 		return o, fmt.Errorf("%d addresses; give at most one", len(addresses))
+	case o.pid != 0 && (o.serve != "" || o.reportFile != "" || o.conformance || len(addresses) > 0):
+		return o, errors.New("-pid goes alone, or with -json and -timeout")
 	case o.serve != "" && (o.reportFile != "" || len(addresses) > 0):
 		return o, errors.New("-serve goes on one host, and -report with its address on the other")
 	case len(addresses) == 1:

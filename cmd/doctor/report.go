@@ -88,6 +88,7 @@ type fallback struct {
 	Link   string `json:"link"`
 	Reason string `json:"reason"`
 	Error  string `json:"error"`
+	Step   step   `json:"step"`
 }
 
 type level string
@@ -121,11 +122,13 @@ func (r *report) count(l level) (n int) {
 	return n
 }
 
-func (r *report) writeJSON(w io.Writer) error {
+func (r *report) writeJSON(w io.Writer) error { return writeJSON(w, r) }
+
+func writeJSON[T *report | process](w io.Writer, value T) error {
 	encoder := json.NewEncoder(w)
 	encoder.SetIndent("", "  ")
 	encoder.SetEscapeHTML(false)
-	return encoder.Encode(r)
+	return encoder.Encode(value)
 }
 
 func (r *report) writeText(w io.Writer) error {
@@ -156,16 +159,19 @@ func (r *report) writeText(w io.Writer) error {
 
 type page struct{ strings.Builder }
 
-// line adds one line, with no control characters from names or errors in it.
 func (p *page) line(format string, args ...any) {
-	text := strings.ReplaceAll(fmt.Sprintf(format, args...), "\n", "; ")
-	p.WriteString(strings.Map(func(r rune) rune {
+	p.WriteString(printable(strings.TrimRight(fmt.Sprintf(format, args...), " ")))
+	p.WriteByte('\n')
+}
+
+// printable keeps the control characters in names and errors away from the terminal.
+func printable(text string) string {
+	return strings.Map(func(r rune) rune {
 		if !unicode.IsPrint(r) {
 			return unicode.ReplacementChar
 		}
 		return r
-	}, strings.TrimRight(text, " ")))
-	p.WriteByte('\n')
+	}, strings.ReplaceAll(text, "\n", "; "))
 }
 
 func (p *page) device(d device) {

@@ -14,6 +14,8 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/ringlane/ringlane/transport"
 )
 
@@ -33,14 +35,31 @@ type identity struct {
 	Kernel   string    `json:"kernel"`
 	Versions *versions `json:"versions"`
 	Devices  []device  `json:"devices"`
+	Lacks    string    `json:"lacks,omitempty"` // why its listener does not offer a fast link
+	Seen     arrival   `json:"seen"`
+}
+
+// An arrival describes a connection's TCP handshake as the server saw it.
+type arrival struct {
+	From     string `json:"from"`
+	HopLimit int    `json:"hop_limit"`
+}
+
+func arrivalOf(conn *transport.Conn) arrival {
+	a := arrival{From: conn.RemoteAddr().String()}
+	// Linux keeps the handshake's hop limit in the multicast option, which TCP has no use for.
+	level, option := unix.IPPROTO_IPV6, unix.IPV6_MULTICAST_HOPS
+	if from, ok := conn.RemoteAddr().(*net.TCPAddr); ok && from.IP.To4() != nil {
+		level, option = unix.IPPROTO_IP, unix.IP_MULTICAST_TTL
+	}
+	if raw, err := conn.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { a.HopLimit, _ = unix.GetsockoptInt(int(fd), level, option) }) // 0 says that it is unknown
+	}
+	return a
 }
 
 // serve answers other doctors until ctx ends.
 func serve(ctx context.Context, l net.Listener, self identity) error {
-	hello, err := json.Marshal(self)
-	if err != nil {
-		return err
-	}
 	var clients sync.WaitGroup
 	defer clients.Wait()
 	ctx, cancel := context.WithCancel(ctx)
@@ -60,6 +79,11 @@ func serve(ctx context.Context, l net.Listener, self identity) error {
 			defer context.AfterFunc(ctx, func() { conn.Close() })()
 			// The client reports whatever goes wrong.
 			_ = conn.SetDeadline(time.Now().Add(maxVisit))
+			self := self
+			if self.Seen = arrivalOf(conn.(*transport.Conn)); l.(*transport.Listener).Fallback() != nil {
+				self.Lacks = fmt.Sprint(l.(*transport.Listener).Fallback())
+			}
+			hello, _ := json.Marshal(self) // it holds nothing that can fail
 			if _, err := fmt.Fprintf(conn, "%s%s\n", banner, hello); err == nil {
 				_, _ = io.CopyBuffer(struct{ io.Writer }{conn}, struct{ io.Reader }{conn}, make([]byte, 4*blockSize))
 			}
@@ -67,14 +91,9 @@ func serve(ctx context.Context, l net.Listener, self identity) error {
 	}
 }
 
-func listenForDoctors(ctx context.Context, address string) (net.Listener, error) {
-	options := transport.Options{Links: []transport.Link{transport.LinkRDMA, transport.LinkTCP}}
-	return (&transport.ListenConfig{Options: options}).Listen(ctx, "tcp", address)
-}
-
 // serveBriefly serves within this process until stop is called.
 func serveBriefly(ctx context.Context, address string) (stop func(), bound string, err error) {
-	l, err := listenForDoctors(ctx, address)
+	l, err := new(transport.ListenConfig).Listen(ctx, "tcp", address)
 	if err != nil {
 		return nil, "", err
 	}

@@ -11,7 +11,9 @@ import (
 	"math/rand/v2"
 	"net"
 	"net/netip"
+	"os"
 	"slices"
+	"strings"
 	"sync/atomic"
 	"time"
 
@@ -30,9 +32,9 @@ type trial struct {
 
 // An outage is a stream that lost its device in mid-transfer.
 type outage struct {
-	Bytes          int64      `json:"bytes"`           // that came back intact
-	RecoveryMillis float64    `json:"recovery_millis"` // until it was on rdma again
-	Fallbacks      []fallback `json:"fallbacks,omitempty"`
+	Bytes          int64    `json:"bytes"`           // that came back intact
+	RecoveryMillis float64  `json:"recovery_millis"` // until it was on rdma again
+	Moves          []string `json:"moves"`           // from link to link, with the causes
 }
 
 // measured holds one link's medians over the rounds of the benchmark.
@@ -183,60 +185,71 @@ func echo(conn net.Conn, more func(returned int64) (bool, error)) (returned int6
 	return returned, err
 }
 
-// reach keeps a connection busy until it is on a link.
-func reach(conn *transport.Conn, link transport.Link) error {
-	_, err := echo(conn, func(int64) (bool, error) { return conn.Link() != link, lastingFallback(conn, link) })
-	if i := slices.IndexFunc(conn.Fallbacks(), func(f *transport.LinkError) bool { return f.Link == link }); err != nil && i >= 0 {
-		return conn.Fallbacks()[i]
-	}
-	return err
+// reach keeps a connection busy until it is on a link, and for at least the given time.
+func reach(conn *transport.Conn, link transport.Link, least time.Duration) error {
+	start := time.Now()
+	_, err := echo(conn, func(int64) (bool, error) {
+		if conn.Link() == link {
+			return time.Since(start) < least, nil
+		}
+		if f := fallbackFor(conn, link); f != nil && (expected(f) || f.Reason == transport.ReasonPeer) {
+			return false, f // waiting would not help
+		}
+		return true, nil
+	})
+	return explainTimeout(conn, link, err)
 }
 
-// lastingFallback returns the reason why a connection is not on a link, unless that may pass by itself.
-func lastingFallback(conn *transport.Conn, link transport.Link) error {
+// fallbackFor returns why a connection is not on a link, or nil.
+func fallbackFor(conn *transport.Conn, link transport.Link) *transport.LinkError {
 	for _, f := range conn.Fallbacks() {
-		if f.Link == link && (expected(f) || f.Reason == transport.ReasonPeer) {
+		if f.Link == link {
 			return f
 		}
 	}
 	return nil
 }
 
+// explainTimeout replaces the error of a wait for a link with the reason why the link did not come.
+func explainTimeout(conn *transport.Conn, link transport.Link, err error) error {
+	if f := fallbackFor(conn, link); f != nil && errors.Is(err, os.ErrDeadlineExceeded) {
+		return fmt.Errorf("the connection stayed on %v: %w", conn.Link(), f)
+	}
+	return err
+}
+
 // rideOutage causes an outage in the middle of a transfer on rdma, which must go on over
 // TCP and then return. The result is nil if the connection never reached rdma.
 func rideOutage(conn *transport.Conn, cause func() error) (*outage, error) {
-	if err := reach(conn, transport.LinkRDMA); err != nil {
+	if err := reach(conn, transport.LinkRDMA, 0); err != nil {
 		return nil, err
 	}
 	const lead = 1 << 20 // bytes before the outage, and after the return
 	o := new(outage)
 	var began time.Time
-	var left bool
+	var movesBefore uint64
 	var backAt int64
 	var err error
 	o.Bytes, err = echo(conn, func(returned int64) (bool, error) {
-		switch onRDMA := conn.Link() == transport.LinkRDMA; {
-		case began.IsZero() && returned >= lead:
-			began = time.Now()
+		switch moves := conn.Stats().Moves; {
+		case began.IsZero() && returned >= lead && conn.Link() == transport.LinkRDMA:
+			began, movesBefore = time.Now(), moves
 			return true, cause()
-		case began.IsZero():
-		case !onRDMA:
-			left, o.Fallbacks = true, fallbacksOf(conn)
-		case left && backAt == 0:
+		case !began.IsZero() && backAt == 0 && moves >= movesBefore+2 && conn.Link() == transport.LinkRDMA:
 			backAt, o.RecoveryMillis = returned, time.Since(began).Seconds()*1000
 		}
 		return backAt == 0 || returned < backAt+lead, nil
 	})
-	if err != nil && left && backAt == 0 {
-		err = fmt.Errorf("the stream did not return to rdma: %w", errors.Join(conn.Fallback(), err))
+	for _, m := range conn.Moves() {
+		o.Moves = append(o.Moves, strings.TrimSuffix(fmt.Sprintf("%v to %v: %s: %v", m.From, m.To, m.Reason, m.Err), ": <nil>"))
 	}
-	return o, err
+	return o, explainTimeout(conn, transport.LinkRDMA, err)
 }
 
 // measure returns the median round trip in nanoseconds, and the bytes echoed per second.
 func measure(conn *transport.Conn, link transport.Link) (trip, rate float64, err error) {
 	const each = 150 * time.Millisecond
-	if err := reach(conn, link); err != nil {
+	if err := reach(conn, link, each); err != nil { // which lets its rings grow
 		return 0, 0, err
 	}
 	var trips []float64
@@ -251,20 +264,22 @@ func measure(conn *transport.Conn, link transport.Link) (trip, rate float64, err
 		}
 		trips = append(trips, float64(time.Since(sent)))
 	}
-	if rate, err = flood(conn, each); err == nil && conn.Link() != link {
-		err = fmt.Errorf("the connection left the %v link: %w", link, conn.Fallback())
-	}
+	rate, err = flood(conn, link, each)
 	return median(trips), rate, err
 }
 
 // flood returns how many bytes a second come back. It does not check them, which would cost more than the link does.
-func flood(conn *transport.Conn, length time.Duration) (float64, error) {
+func flood(conn *transport.Conn, link transport.Link, length time.Duration) (float64, error) {
 	start, written := time.Now(), make(chan error, 1)
 	go func() {
 		block := make([]byte, 4*blockSize)
 		_, err := conn.Write(block)
 		for err == nil && time.Since(start) < length {
 			_, err = conn.Write(block)
+		}
+		// A connection that outgrows its rings passes through TCP for a moment.
+		if f := fallbackFor(conn, link); f != nil && f.Reason != transport.ReasonEvicted {
+			err = errors.Join(err, fmt.Errorf("the connection left its link: %w", f))
 		}
 		written <- errors.Join(err, conn.CloseWrite())
 	}()
