@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"os"
 	"slices"
 	"strings"
 	"time"
@@ -48,13 +49,23 @@ func stepOf(f *transport.LinkError) step {
 	return stepHandshake
 }
 
+// dialer waits longer for a link than a program does by default. A program's
+// connection would move to a slow link later, and doctor wants to see that outcome.
+func (e *exam) dialer(links []transport.Link) *transport.Dialer {
+	d := &transport.Dialer{Options: transport.Options{Links: links}}
+	if os.Getenv("RINGLANE_HANDSHAKE_TIMEOUT") == "" {
+		d.HandshakeTimeout = e.timeout / 2
+	}
+	return d
+}
+
 // checkDial connects as a program would, and explains the link that it gets.
 func (e *exam) checkDial(ctx context.Context) {
 	const check = "dial"
 	e.Dial = &dial{Address: e.address}
 	ctx, cancel := context.WithTimeout(ctx, e.timeout)
 	defer cancel()
-	netConn, err := transport.DialContext(ctx, e.network, e.address)
+	netConn, err := e.dialer(nil).DialContext(ctx, e.network, e.address)
 	if err != nil {
 		e.add(failure, check, e.address, err.Error(), e.fixForDial(err)...)
 		return

@@ -126,6 +126,17 @@ func TestDialNamesLostMarks(t *testing.T) {
 	}
 }
 
+func TestDialWaitsForASlowCard(t *testing.T) {
+	t.Setenv("RINGLANE_LINKS", "rdma,tcp")
+	m := model.Start(t)
+	e := &exam{host: fakeHost(nil), report: new(report)}
+	e.network, e.address, e.timeout = "tcp", addressOfPeer(proctest.Start(t, peerRole.Cmd("127.0.0.1:0"))), time.Minute
+	m.SetCommandDelay(50 * time.Millisecond) // the set-up then takes longer than a program waits
+	defer m.SetCommandDelay(0)
+	e.checkDial(t.Context())
+	e.expectDial(t, "rdma", transport.ReasonDisabled)
+}
+
 func TestPID(t *testing.T) {
 	withoutDevices(t)
 	t.Setenv("RINGLANE_HANDSHAKE_TIMEOUT", "20s")

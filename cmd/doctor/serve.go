@@ -104,8 +104,8 @@ func serveBriefly(ctx context.Context, address string) (stop func(), bound strin
 }
 
 // dialDoctor connects to "doctor -serve".
-func dialDoctor(ctx context.Context, address string, links []transport.Link) (*transport.Conn, *identity, error) {
-	conn, err := (&transport.Dialer{Options: transport.Options{Links: links}}).DialContext(ctx, "tcp", address)
+func dialDoctor(ctx context.Context, d *transport.Dialer, address string) (*transport.Conn, *identity, error) {
+	conn, err := d.DialContext(ctx, "tcp", address)
 	if err != nil {
 		return nil, nil, err
 	}

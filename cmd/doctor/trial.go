@@ -68,7 +68,7 @@ func (e *exam) runTrial(ctx context.Context, subject, address string, ports []en
 	within := func(check string, links []transport.Link, step func(*transport.Conn) error) bool {
 		ctx, cancel := context.WithTimeout(ctx, 3*e.timeout)
 		defer cancel()
-		conn, peer, err := dialDoctor(ctx, address, links)
+		conn, peer, err := dialDoctor(ctx, e.dialer(links), address)
 		if err == nil {
 			if e.address != "" {
 				t.Peer = peer
