@@ -126,6 +126,12 @@ func TestDialNamesLostMarks(t *testing.T) {
 	}
 }
 
+func TestDialNamesAServerWithNoFastLink(t *testing.T) {
+	model.Start(t)
+	server := addressOfPeer(proctest.Start(t, peerRole.Cmd("127.0.0.1:0").WithEnv("RINGLANE_LINKS=tcp")))
+	doctor(t, fakeHost(nil), server).expect(t, warning, "dial", "not shm: stopped at the offer step", "turned off")
+}
+
 func TestDialWaitsForASlowCard(t *testing.T) {
 	t.Setenv("RINGLANE_LINKS", "rdma,tcp")
 	m := model.Start(t)

@@ -35,7 +35,7 @@ type identity struct {
 	Kernel   string    `json:"kernel"`
 	Versions *versions `json:"versions"`
 	Devices  []device  `json:"devices"`
-	Lacks    string    `json:"lacks,omitempty"` // why its listener does not offer a fast link
+	Lacks    string    `json:"lacks,omitempty"` // why its listener offers no fast link, if so
 	Seen     arrival   `json:"seen"`
 }
 
@@ -56,6 +56,15 @@ func arrivalOf(conn *transport.Conn) arrival {
 		_ = raw.Control(func(fd uintptr) { a.HopLimit, _ = unix.GetsockoptInt(int(fd), level, option) }) // 0 says that it is unknown
 	}
 	return a
+}
+
+// whyNoFastLink returns "" if the listener offers shm or rdma.
+func whyNoFastLink(l *transport.Listener) string {
+	err := l.Fallback()
+	if parts, joined := err.(interface{ Unwrap() []error }); joined && len(parts.Unwrap()) == 2 {
+		return err.Error()
+	}
+	return ""
 }
 
 // serve answers other doctors until ctx ends.
@@ -80,9 +89,7 @@ func serve(ctx context.Context, l net.Listener, self identity) error {
 			// The client reports whatever goes wrong.
 			_ = conn.SetDeadline(time.Now().Add(maxVisit))
 			self := self
-			if self.Seen = arrivalOf(conn.(*transport.Conn)); l.(*transport.Listener).Fallback() != nil {
-				self.Lacks = fmt.Sprint(l.(*transport.Listener).Fallback())
-			}
+			self.Seen, self.Lacks = arrivalOf(conn.(*transport.Conn)), whyNoFastLink(l.(*transport.Listener))
 			hello, _ := json.Marshal(self) // it holds nothing that can fail
 			if _, err := fmt.Fprintf(conn, "%s%s\n", banner, hello); err == nil {
 				_, _ = io.CopyBuffer(struct{ io.Writer }{conn}, struct{ io.Reader }{conn}, make([]byte, 4*blockSize))
