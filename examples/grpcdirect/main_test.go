@@ -24,7 +24,7 @@ func TestMain(m *testing.M) { proctest.Main(m) }
 func TestExample(t *testing.T) {
 	server := proctest.Start(t, program.Cmd("-listen", "127.0.0.1:0"))
 	for _, client := range []proctest.Cmd{program.Cmd(), program.Cmd("-dial", strings.TrimPrefix(server.Line(), "listening on "))} {
-		got := proctest.Run(t, client)
+		got := proctest.Run(t, client.WithEnv("RINGLANE_LINKS=shm", "RINGLANE_HANDSHAKE_TIMEOUT=30s"))
 		links, ok := strings.CutPrefix(got, output)
 		if !ok {
 			t.Fatalf("the client printed:\n%s\nwant:\n%s", got, output)

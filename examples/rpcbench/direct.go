@@ -130,7 +130,7 @@ func (w workload) connectDirect(direct bool) func(dialFunc, string, int, []byte)
 		}
 		err = unaryCalls(context.Background(), pb.NewBenchmarkServiceClient(conn), reply)()
 		if err == nil && conn.Direct() != direct {
-			err = errors.Join(fmt.Errorf("Direct is %v", conn.Direct()), conn.Fallback())
+			err = errors.Join(fmt.Errorf("calls are direct: %v, want %v", conn.Direct(), direct), conn.Fallback())
 		}
 		if err != nil {
 			return client{}, errors.Join(err, conn.Close())
