@@ -130,8 +130,8 @@ func setupError(op, network string, err error) error {
 	if !ok {
 		opErr = &net.OpError{Op: op, Err: err}
 	}
-	if failures, ok := opErr.Err.(*connect.Failures); ok { //nolint:errorlint // package connect does not wrap it
-		opErr.Err = joinLinkErrors(linkErrors(*failures))
+	if none, ok := opErr.Err.(*connect.NoLinkError); ok { //nolint:errorlint // package connect does not wrap it
+		opErr.Err = joinLinkErrors(linkErrors(none.Failures))
 	}
 	opErr.Net = network
 	return opErr

@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"net/http"
 	"net/http/httptest"
 	"os"
 	"slices"
@@ -194,7 +195,7 @@ func TestStreamConnections(t *testing.T) {
 	st.Must(t, err)
 
 	response := httptest.NewRecorder()
-	connlist.Handler().ServeHTTP(response, httptest.NewRequest("GET", "/", nil))
+	connlist.Handler().ServeHTTP(response, httptest.NewRequest(http.MethodGet, "/", nil))
 	fetched, err := inspect.Fetch(t.Context(), os.Getpid())
 	st.Must(t, err)
 	lists := [3][]transport.ConnInfo{transport.Connections()}

@@ -108,10 +108,10 @@ func (s *dialedSocket) takeGreeting() (state uint32) {
 			return sawGreeting
 		}
 	}
-	switch {
-	case err == nil:
+	switch err {
+	case nil:
 		return awaitingFirst
-	case err == io.EOF:
+	case io.EOF:
 		return sawNoGreeting
 	}
 	s.err = err

@@ -78,7 +78,7 @@ func dialPath(ctx context.Context, s *Settings, path string) (*Conn, error) {
 		return legacy.DialPath(ctx, path, g, o)
 	})
 	if err != nil {
-		return nil, &net.OpError{Op: "dial", Addr: &net.UnixAddr{Net: "unix", Name: path}, Err: &Failures{link.SHM: err}}
+		return nil, &net.OpError{Op: "dial", Addr: &net.UnixAddr{Net: "unix", Name: path}, Err: &NoLinkError{Failures{link.SHM: err}}}
 	}
 	return c, nil
 }

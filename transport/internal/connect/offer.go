@@ -178,7 +178,7 @@ func ListenPath(s *Settings, b Backlog, address string) (l *Listener, isPath boo
 	}
 	l = newListener(s, b, nil)
 	if l.oldSHM, err = legacy.ListenPath(address, l.shmConfig()); err != nil {
-		return nil, true, &Failures{link.SHM: err}
+		return nil, true, &NoLinkError{Failures{link.SHM: err}}
 	}
 	return l, true, nil
 }

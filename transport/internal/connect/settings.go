@@ -62,8 +62,10 @@ func (s *Settings) maxLoan() int {
 // Failures holds, for each link, why it is not in use.
 type Failures [link.Kinds]error
 
-// Error makes the failures the error of a dial or a listen that had no TCP to fall back to.
-func (f *Failures) Error() string { return errors.Join(f[:]...).Error() }
+// A NoLinkError ends a dial or a listen that had no TCP to fall back to.
+type NoLinkError struct{ Failures Failures }
+
+func (e *NoLinkError) Error() string { return errors.Join(e.Failures[:]...).Error() }
 
 // only returns the failures of the links that were allowed.
 func (s *Settings) only(f Failures) error {
@@ -72,7 +74,7 @@ func (s *Settings) only(f Failures) error {
 			f[kind] = nil
 		}
 	}
-	return &f
+	return &NoLinkError{f}
 }
 
 var errDisabled = reason.New(reason.Disabled, "turned off (add it to Options.Links and RINGLANE_LINKS, or leave those unset)")
