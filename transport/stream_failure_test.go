@@ -80,7 +80,8 @@ func liveOneConnection(l st.Link, address string) string {
 		return "error"
 	}
 	defer client.Close()
-	if st.Ours(client).Fallback() == nil && st.Ours(client).Stats().Moves == 0 && st.LinkOf(client) == st.TCP {
+	link := st.LinkOf(client)
+	if link == st.TCP && st.Ours(client).Fallback() == nil && st.Ours(client).Stats().Moves == 0 {
 		return "it fell back without a reason"
 	}
 	deadline := time.Now().Add(st.Patience)
@@ -88,6 +89,7 @@ func liveOneConnection(l st.Link, address string) string {
 	// A client that is reset must not leave Accept waiting for it.
 	echoed := st.Go(func() error {
 		defer ln.Close()
+		defer client.Close()
 		if _, err := client.Write(st.Bytes(1, 100)); err != nil {
 			return err
 		}
@@ -105,7 +107,7 @@ func liveOneConnection(l st.Link, address string) string {
 	}
 	switch err = errors.Join(err, <-echoed); {
 	case err == nil:
-		return st.LinkOf(client)
+		return link
 	case errors.Is(err, syscall.ENOMEM), errors.Is(err, syscall.ECONNRESET):
 		return "error"
 	case server == nil && errors.Is(err, io.EOF): // package net closes a socket that its poller refuses

@@ -114,7 +114,9 @@ func (s *dialedSocket) takeGreeting() (state uint32) {
 	case io.EOF:
 		return sawNoGreeting
 	}
-	s.err = err
+	if s.err = err; !s.hungUp() {
+		s.Abort() // a greeting may still be there, and must not reach the program
+	}
 	return holdsError
 }
 
