@@ -69,6 +69,7 @@ type dialer struct {
 var (
 	errNoGreeting = reason.New(reason.Peer, "%w: the listener has not greeted this connection (the server needs transport.Listen or transport.Wrap with a fast link, no proxy in between, and a path that keeps the TTL and DSCP marks)", syscall.ECONNREFUSED)
 	errNotOffered = reason.New(reason.Peer, "%w: the listener does not offer it (see Listener.Fallback there, or run doctor on its host)", syscall.ECONNREFUSED)
+	errSettingUp  = reason.New(reason.Timeout, "the listener has greeted this connection, and its lane is still being set up (wait, or raise Options.HandshakeTimeout)")
 	errTooLate    = reason.New(reason.Disabled, "the greeting came after the first bytes, and Options.FixedLink keeps the connection where it is")
 	errOutgrown   = reason.New(reason.Evicted, "the rings were too small for the traffic, so a lane with larger ones replaces them")
 	errElsewhere  = reason.New(reason.Route, "the listener is on another host or in another network namespace (on one host, give both ends the same Options.Dir)")
@@ -97,6 +98,7 @@ func (d *dialer) opened(b []byte) {
 		d.setFailures(errShort)
 		d.tryAfter(matureAfter)
 	default:
+		d.setFailures(errSettingUp)
 		d.try(false)
 	}
 }
