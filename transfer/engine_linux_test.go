@@ -6,6 +6,7 @@ import (
 	"io"
 	"net"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"syscall"
@@ -13,6 +14,7 @@ import (
 	"time"
 
 	st "github.com/ringlane/ringlane/internal/testing/streamtest"
+	"github.com/ringlane/ringlane/transport"
 )
 
 func TestArguments(t *testing.T) {
@@ -155,4 +157,52 @@ func TestBatchesInFlight(t *testing.T) {
 		_, err := b.Receive(ctx)
 		st.Must(t, cmp.Or(err, batches[i].Wait(ctx)))
 	}
+}
+
+func TestSocketPath(t *testing.T) {
+	st.CheckLeaks(t)
+	s, path := setting{Link: shm}, filepath.Join(t.TempDir(), "socket")
+	l, err := transport.Listen("shm", path)
+	st.Must(t, err)
+	defer l.Close()
+	var x net.Conn
+	dialing := st.Go(func() (err error) {
+		x, err = transport.Dial("shm", path)
+		return err
+	})
+	y, err := l.Accept()
+	st.Must(t, cmp.Or(err, dialing.Wait(t)))
+	a, b := openBoth(t, s.engine(t), s.engine(t), x, y)
+	for _, ends := range [][2]*Peer{{a, b}, {b, a}} {
+		s.awaitPath(t, ends[0])
+		works(t, ends[0], ends[1])
+		s.checkPath(t, ends[0])
+	}
+}
+
+// After a run of short connections, the next one starts on tcp and moves when it is busy.
+func TestFastPathComesLater(t *testing.T) {
+	st.CheckLeaks(t)
+	s, l := setting{Link: shm}, shm.Listen(t)
+	var x, y net.Conn
+	st.Eventually(t, "a connection to stay on tcp", func() bool {
+		var err error
+		accepting := st.Go(func() (err error) {
+			y, err = l.Accept()
+			return err
+		})
+		x, err = shm.Dialer().Dial("tcp", l.Addr().String())
+		st.Must(t, cmp.Or(err, accepting.Wait(t)))
+		if st.LinkOf(x) == st.TCP {
+			return true
+		}
+		st.Must(t, cmp.Or(x.Close(), y.Close()))
+		return false
+	})
+	a, b := openBoth(t, s.engine(t), s.engine(t), x, y)
+	m := newMirror(t, a, alloc(t, b, 2, 10_000, readWrite).Handle(), 2)
+	st.Eventually(t, "a mapped transfer", func() bool {
+		st.Must(t, m.rounds(t.Context(), 1))
+		return a.Stats().Mapped > 0
+	})
 }
