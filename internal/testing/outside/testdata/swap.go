@@ -1,10 +1,11 @@
 // Package swap is laid over the standard library as net/http/internal/swap. It
 // stands in for package net's Listen and Dial, and passes TCP to Ringlane if
-// $SWAP_LOG names a file, where it notes the link of each dial.
+// $SWAP_LOG names a file, where it notes the link of each dial, and for tcp the reason.
 package swap
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"os"
@@ -47,7 +48,11 @@ func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.
 	}
 	c, err := (&transport.Dialer{Timeout: d.Timeout, KeepAlive: d.KeepAlive}).DialContext(ctx, network, address)
 	if err == nil {
-		fmt.Fprintln(log, c.(*transport.Conn).Link())
+		note := c.(*transport.Conn).Link().String()
+		if e, ok := errors.AsType[*transport.LinkError](c.(*transport.Conn).Fallback()); ok && note == "tcp" {
+			note += ":" + string(e.Reason)
+		}
+		fmt.Fprintln(log, note)
 	}
 	return c, err
 }
