@@ -178,7 +178,7 @@ func TestMemoryWithManyOfEach(t *testing.T) {
 	for _, m := range []mode{{"shm", shmName}, {"multicast", udpMulticast}, {"unicast", udpUnicast}} {
 		t.Run(m.name, func(t *testing.T) {
 			many, count := 100, uint64(40)
-			if !labtest.Long() {
+			if !labtest.Long() || m.name == "unicast" { // see TestUnicastMemoryWithAHundredOfEach
 				many = 16
 			}
 			var limit unix.Rlimit
