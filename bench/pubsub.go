@@ -167,27 +167,14 @@ func pubsubClient(t *trial, system pubsubSystem) (err error) {
 			return unavailable{err}
 		}
 	}
-	if err := tr.warmUp(work); err != nil {
+	warmUp := min(t.duration/4, time.Second)
+	if work.idle {
+		warmUp = 0
+	}
+	if err := tr.perform(warmUp); err != nil {
 		return err
 	}
 	return tr.measure(work)
-}
-
-// warmUp runs the work untimed. Our history gets its memory as it first fills, so a one-way
-// stream goes on until that is over, if it is fast enough to get there soon.
-func (tr *troupe) warmUp(work pubsubWork) error {
-	if work.idle {
-		return tr.perform(0)
-	}
-	const history, most = 64 << 20, 12
-	fills := !work.echoed && tr.Pace == 0 && (tr.Link == "shm" || tr.Link == "udp")
-	for i, sent := 0, 0.0; i == 0 || fills && i < most && sent < history; i++ {
-		if err := tr.perform(min(tr.duration/4, time.Second)); err != nil {
-			return err
-		}
-		sent += tr.sample.Ops * float64(tr.Size)
-	}
-	return nil
 }
 
 func (tr *troupe) measure(work pubsubWork) error {

@@ -37,12 +37,12 @@ const (
 
 // A peer has none of the flags of the other commands, and is started only by bench itself.
 func init() {
-	if len(os.Args) != 9 || os.Args[1] != peerCommand {
+	if len(os.Args) != 10 || os.Args[1] != peerCommand {
 		return
 	}
 	// This goroutine is locked to its thread until main begins, which would slow every wait.
 	ended := make(chan error)
-	go func() { ended <- runPubsubPeer(os.Args[2:]) }()
+	go func() { ended <- runPubsubPeer(os.Args[2] == "true", os.Args[3:]) }()
 	if err := <-ended; err != nil {
 		fmt.Fprintln(os.Stderr, err)
 		os.Exit(1)
@@ -57,7 +57,9 @@ func ringlanePubsub(tr *troupe) (command []string, address string, err error) {
 	if tr.Link == "udp" { // a port below the ephemeral ones, to which a peer adds a digit
 		address = fmt.Sprintf("239.255.76.%d:%d", 1+rand.IntN(254), 2000+rand.IntN(1000))
 	}
-	return []string{self, peerCommand, tr.Link, strconv.Itoa(tr.Pace)}, address, err
+	// A sample too short to mean anything, or an idle one, is not worth filling the history for.
+	fills := tr.duration >= 20*time.Millisecond && !pubsubWorks[tr.Test].idle
+	return []string{self, peerCommand, strconv.FormatBool(fills), tr.Link, strconv.Itoa(tr.Pace)}, address, err
 }
 
 type pubsubPeer struct {
@@ -68,7 +70,7 @@ type pubsubPeer struct {
 	echoed  bool
 }
 
-func runPubsubPeer(args []string) error {
+func runPubsubPeer(fills bool, args []string) error {
 	network, leads, address := args[0], args[2] == "lead", args[3]
 	pace, err1 := strconv.Atoi(args[1])
 	size, err2 := strconv.Atoi(args[4])
@@ -100,6 +102,12 @@ func runPubsubPeer(args []string) error {
 		defer p.pub.Close()
 		if err := p.pub.WaitForSubscribers(context.Background(), subscribers); err != nil {
 			return err
+		}
+		// A history gets its memory as it first fills. This nearly fills it, on a topic that nobody wants.
+		for i, b := 0, make([]byte, 8000); fills && i < 8200; i++ {
+			if err := p.pub.Publish("warm-up", b); err != nil {
+				return err
+			}
 		}
 	}
 	fmt.Println("ready")
