@@ -228,10 +228,17 @@ func TestOutOfDescriptors(t *testing.T) {
 	neverPools(t, a, b)
 }
 
+// steadyRDMA is a link whose stream keeps its first queue pairs, so that the model's counts are the pool's.
+func steadyRDMA() st.Link {
+	l := st.Loopback(st.RDMA)
+	l.Options.FixedLink, l.Options.RingSize = true, 64<<10
+	return l
+}
+
 func TestNoCommandPerMessage(t *testing.T) {
 	st.CheckLeaks(t)
 	m := model.Start(t)
-	l := st.Loopback(st.RDMA)
+	l := steadyRDMA()
 	a, b := warmPair(t, l)
 	before, paths := m.Counters(), a.Stats().Sent
 	const messages = 20
@@ -254,7 +261,7 @@ func TestRemotePathLost(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			st.CheckLeaks(t)
 			m := model.Start(t)
-			l := st.Loopback(st.RDMA)
+			l := steadyRDMA()
 			a, b := warmPair(t, l)
 			before := a.Stats().Sent
 			st.Must(t, a.Send(st.Bytes(1, large)))
@@ -273,7 +280,7 @@ func TestRemotePathLost(t *testing.T) {
 func TestShortOfLockedMemory(t *testing.T) {
 	st.CheckLeaks(t)
 	m := model.Start(t)
-	l := st.Loopback(st.RDMA)
+	l := steadyRDMA()
 	a, b := pair(t, l, Config{})
 	rings := m.Counters().Live.LockedBytes
 	m.SetLockedLimit(int(rings) + 1<<20)

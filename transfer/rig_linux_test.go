@@ -78,6 +78,7 @@ func TestOverTLS(t *testing.T) {
 
 func TestOnModel(t *testing.T) {
 	_, s := startModel(t, 2)
+	s.Link = rdma // the defaults
 	runCases(t, s)
 }
 
@@ -90,8 +91,11 @@ func TestLabOnRDMA(t *testing.T) {
 	}
 }
 
+// startModel returns a setting whose stream keeps its first queue pairs, so that the model's counts are the rails'.
 func startModel(t *testing.T, cards int) (*model.Model, setting) {
-	return model.StartWith(t, model.Machine{Cards: make([]model.Card, cards)}), setting{Link: rdma, cards: cards}
+	s := setting{Link: rdma, cards: cards}
+	s.Options.FixedLink, s.Options.RingSize = true, 64<<10
+	return model.StartWith(t, model.Machine{Cards: make([]model.Card, cards)}), s
 }
 
 func (s setting) engine(t testing.TB) *Engine {
