@@ -141,8 +141,8 @@ func TestLabStreamReusePort(t *testing.T) {
 	}
 }
 
-// crowdRole makes args[1] connections to the peer at args[0]. Then it keeps ten of
-// them busy until they are on rdma, and prints how long that took, for three sets of ten.
+// crowdRole makes args[1] connections to the peer at args[0]. Then it keeps 20 of
+// them busy until they are on rdma, and prints how long that took, for three such sets.
 var crowdRole = proctest.Register("stream-lab-crowd", func(args []string) error {
 	count, err := strconv.Atoi(args[1])
 	if err != nil {
@@ -154,7 +154,7 @@ var crowdRole = proctest.Register("stream-lab-crowd", func(args []string) error 
 			return err
 		}
 	}
-	const busy = 10
+	const busy = 20
 	for range 3 {
 		onTCP := slices.DeleteFunc(slices.Clone(conns), func(c *transport.Conn) bool { return c.Link() != transport.LinkTCP })
 		if len(onTCP) < busy {
@@ -219,8 +219,15 @@ func TestLabStreamCrowd(t *testing.T) {
 	p := withDefaults(inLab(t)).Through(labtest.Unprivileged).StartPeer(t)
 	crowd := proctest.Start(t, labtest.Unprivileged(crowdRole.Cmd(p.Address, strconv.Itoa(st.Scale(0, 100, 1000)))))
 	crowd.Timeout = st.Patience
+	var times []time.Duration
 	for range 3 {
-		t.Logf("ten busy connections were on rdma after %s", crowd.Line())
+		took, err := time.ParseDuration(crowd.Line())
+		st.Must(t, err)
+		times = append(times, took)
+	}
+	// Load on the host can spoil any one of the times, but a fault spoils them all.
+	if t.Logf("20 busy connections were on rdma after %v", times); slices.Min(times) > 10*time.Second {
+		t.Error("want at most 10 s")
 	}
 	t.Log(crowd.Line())
 	crowd.Success()
