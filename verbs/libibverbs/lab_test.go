@@ -17,8 +17,8 @@ func TestMain(m *testing.M) { proctest.Main(m) }
 
 func TestLabLibibverbs(t *testing.T) { verbstest.Run(t, libibverbs.Name) }
 
-// TestLabStream runs the stream suite with every end on libibverbs: peers inherit the setting.
-func TestLabStream(t *testing.T) {
+// TestLabStreamOnLibibverbs runs the stream suite with every end on libibverbs: peers inherit the setting.
+func TestLabStreamOnLibibverbs(t *testing.T) {
 	labtest.Need(t)
 	t.Setenv("RINGLANE_PROVIDER", libibverbs.Name)
 	devices, err := verbs.Devices()
