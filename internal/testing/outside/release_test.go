@@ -79,7 +79,7 @@ func (p pairing) run(t *testing.T) {
 
 // wantLink runs a dialer, and checks that both ends were on the same one of the links.
 func wantLink(t *testing.T, dial proctest.Cmd, links ...string) {
-	got := strings.TrimSpace(proctest.Run(t, dial))
+	got := strings.TrimSpace(proctest.Run(t, dial.Under("timeout", "-s", "QUIT", "100"))) // a hang prints its stacks
 	t.Log(got)
 	if !slices.ContainsFunc(links, func(link string) bool { return got == link+" "+link }) {
 		t.Errorf("the ends say %q, want both on one of %v", got, links)
