@@ -168,8 +168,9 @@ func (s *Stream) follow(g *leg, wait bool) (_ *Lane, progress bool, _ error) {
 	switch {
 	case in.taken > g.socket:
 		// The cut came late. The writer has left the lane, and its bytes have simply resumed.
+		// If it left by CloseWrite, the lane still serves the other direction.
 		if l := g.lane; l != nil {
-			s.abandon(l, errPeerLost)
+			go s.socketSpoke(l)
 			s.dropLane(g)
 		}
 		in.dropFirstLeg()

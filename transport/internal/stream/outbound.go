@@ -75,6 +75,9 @@ func (s *Stream) updateOutbound() {
 	if out.unsettled || out.resending.Load() != nil {
 		return
 	}
+	if s.failure.Load() != nil {
+		s.socket.Abort() // nothing was resent, so no FIN may overtake the reset that abort is about to send
+	}
 	if out.ending != endReset {
 		s.expose(false)
 	}

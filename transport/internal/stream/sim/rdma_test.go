@@ -22,7 +22,8 @@ type rdma struct {
 	acked       []packet // from the peer, with no completion yet
 	completions []packet
 	creditSent  uint64
-	creditsLate bool // so late that none arrives
+	lag         time.Duration // added to the time that a completion takes
+	creditsLate bool          // so late that none arrives
 	watched     bool
 }
 
@@ -46,7 +47,7 @@ func (m *rdma) arrive() {
 		return
 	}
 	peer.acked = append(peer.acked, p)
-	w.after(w.hop(), peer.complete)
+	w.after(w.hop()+peer.lag, peer.complete)
 	if p.marker != 0 && w.faults > 0 && w.oneIn(8) {
 		w.faults--
 		w.doomed = w.doomed || w.forLife

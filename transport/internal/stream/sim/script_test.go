@@ -1,6 +1,7 @@
 package sim
 
 import (
+	"strings"
 	"testing"
 	"time"
 
@@ -67,6 +68,22 @@ func TestScripts(t *testing.T) {
 				w.failf("B gets neither the bytes nor a reset: %v", err)
 			}
 		}},
+		{"CloseWrite races with the loss of a lane for life", link.RDMA, func(w *world, a, _ *end) {
+			w.yields, w.doomed = 2, true
+			a.queuePair().cut = true
+			a.send(1)
+			go a.lane.Fail(errInjected)
+			w.yield()
+			a.finish(shut)
+		}},
+		{"a resend overtakes the cut of a healthy lane for life", link.RDMA, func(w *world, a, b *end) {
+			w.delay, b.queuePair().lag = time.Millisecond, 10*time.Millisecond
+			w.spawn(func() { b.receive(1) })
+			a.send(1)
+			a.finish(shut)
+			w.await("the byte does not arrive", func() bool { return b.read == 1 })
+			w.sleep(time.Second)
+		}},
 		{"a larger lane replaces that of a blocked writer", link.SHM, func(w *world, a, b *end) {
 			w.yields = 2
 			w.buffer = 16 * w.ring
@@ -78,7 +95,7 @@ func TestScripts(t *testing.T) {
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			simulate(t, 1, 100, func(w *world) {
-				w.kinds, w.faults, w.forLife, w.bare = []link.Kind{c.kind}, 0, false, false
+				w.kinds, w.faults, w.forLife, w.bare = []link.Kind{c.kind}, 0, strings.HasSuffix(c.name, "for life"), false
 				w.attach()
 				w.sleep(w.delay)
 				c.script(w, w.ends[0], w.ends[1])
