@@ -63,7 +63,7 @@ func TestLabStreamSecondNetwork(t *testing.T) {
 	}
 	t.Run("WrongName", func(t *testing.T) {
 		l.Options.Fabric = []string{"net9"}
-		c := dialOn(t, l.Dialer(), peerAt(without, virtual).Address, st.TCP)
+		c := dialOn(t, l.Dialer(), peerAt(without, labtest.Peer.IPv4()).Address, st.TCP)
 		st.WantText(t, c.Fallback(), `"net9"`, labtest.Second.Interface())
 		st.Must(t, st.SwapBytes(c, 100_000))
 	})
