@@ -16,6 +16,7 @@ import (
 	"sync/atomic"
 	"syscall"
 	"testing"
+	"testing/iotest"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -167,7 +168,7 @@ var crowdRole = proctest.Register("stream-lab-crowd", func(args []string) error 
 		fmt.Println(took)
 	}
 	for _, c := range conns {
-		if err := echoOnce(c, 100); err != nil {
+		if err := echoOnce(c, 4); err != nil {
 			return err
 		}
 	}
@@ -176,11 +177,12 @@ var crowdRole = proctest.Register("stream-lab-crowd", func(args []string) error 
 	return nil
 })
 
+// echoOnce reads a byte at a time, so that a connection counts as busy however slow the emulation is.
 func echoOnce(c net.Conn, size int) error {
 	if _, err := c.Write(st.Bytes(1, size)); err != nil {
 		return err
 	}
-	_, err := st.ReadPattern(c, 1, size)
+	_, err := st.ReadPattern(iotest.OneByteReader(c), 1, size)
 	return err
 }
 
@@ -193,6 +195,7 @@ func promote(conns []*transport.Conn) (took time.Duration, err error) {
 		calls = append(calls, st.Go(func() (err error) {
 			for err == nil && !enough.Load() {
 				err = echoOnce(c, 64)
+				time.Sleep(20 * time.Millisecond) // leaves time to set lanes up
 			}
 			return err
 		}))
