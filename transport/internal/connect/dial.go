@@ -292,7 +292,7 @@ func (d *dialer) noteSilence() legacy.Release {
 		return legacy.Greeter
 	}
 	d.history.remember(&d.history.silentUntil)
-	if d.Dir == "" && d.ruledOut[link.RDMA] != nil {
+	if local.Release == legacy.First || d.Dir == "" && d.ruledOut[link.RDMA] != nil { // a listener without shm holds no name
 		d.mu.Lock()
 		d.expected = false
 		d.mu.Unlock()
