@@ -234,16 +234,12 @@ func TestLabTwoCards(t *testing.T) {
 			return err
 		})
 		failovers := p.Stats().Failovers
-		began := time.Now()
 		guest.RemoveCard(t, labtest.Second)
-		t.Log("removed after", time.Since(began))
 		st.Eventually(t, "a failover", func() bool { return p.Stats().Failovers > failovers })
 		stop()
 		st.Must(t, cmp.Or(running.Wait(t), m.rounds(t.Context(), 2)))
 		st.Equal(t, "the digest", wire.Uint64(ask(t, p, "digest")), xxhash.Sum64(m.wantRemote))
-		t.Log("verified after", time.Since(began))
 		guest.RestoreCard(t, labtest.Second)
 		s.awaitPath(t, p)
-		t.Log("back after", time.Since(began))
 	}
 }
