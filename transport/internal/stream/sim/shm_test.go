@@ -8,11 +8,13 @@ type shm struct {
 	final        uint64 // bytes published before either end stopped
 	lentUpTo     uint64
 	resetOnDeath bool
-	dead         bool // its process has exited, which stops nothing
+	atExit       link.End // how it ended if its process has exited, which stops nothing
 }
 
+func (m *shm) other() *shm { return m.peer.medium.(*shm) }
+
 func (m *shm) stopped() bool {
-	return m.broken != nil || m.peer.broken != nil && !m.peer.medium.(*shm).dead
+	return m.broken != nil || m.peer.broken != nil && m.other().atExit == 0
 }
 
 func (m *shm) sent() {
@@ -49,6 +51,9 @@ func (m *shm) shut(end link.End) {
 }
 
 func (m *shm) stopping() {
+	if m.peerEnd&link.Closed == 0 {
+		m.peerEnd |= m.other().atExit // Stop asks the kernel
+	}
 	if m.peer.broken != nil {
 		return
 	}
@@ -70,7 +75,7 @@ func (m *shm) died() {
 	}
 	// The peer hears nothing until the kernel hangs up for this process.
 	m.peerEnd |= link.Broken
-	m.broken, m.dead = errInjected, true
+	m.broken, m.atExit = errInjected, end
 	m.wakeAll()
 	m.w.after(m.w.hop(), func() {
 		if peer := m.peer; peer.broken == nil && peer.peerEnd&link.Closed == 0 {
