@@ -88,6 +88,18 @@ func TestStreamIdle(t *testing.T) {
 			conns, reads = append(conns, c), append(reads, st.GoRead(c))
 			st.Eventually(t, "the read to sleep", func() bool { return c.Stats().Sleeps > slept })
 		}
+		// A lane's upkeep may wake its reader a few times as it winds down, and then never again.
+		sleeps := func() (n uint64) {
+			for _, c := range conns {
+				n += c.Stats().Sleeps
+			}
+			return n
+		}
+		st.Eventually(t, "a second with no wake-up", func() bool {
+			before := sleeps()
+			time.Sleep(time.Second)
+			return sleeps() == before
+		})
 		// Unlike elapsed time, processor time does not grow with the machine's load.
 		st.Eventually(t, "100 ms of idleness to take under 1 ms of processor time", func() bool {
 			before := cpuTime()

@@ -35,6 +35,7 @@ const (
 type upkeep struct {
 	timer   *time.Timer
 	dormant bool
+	resumed bool // since the last tick
 
 	read, written uint64 // the cursors at the last tick
 	trimmed       uint64 // the peer's cursor at the last trim
@@ -58,7 +59,7 @@ func (s *Stream) resumeUpkeep() {
 	s.out.stop.And(^stopDormant)
 	l.use(func() {
 		if u := &l.upkeep; u.dormant {
-			u.dormant, u.active = false, time.Now()
+			u.dormant, u.resumed = false, true
 			u.timer.Reset(untilTick(tickEvery))
 		}
 	})
@@ -68,6 +69,9 @@ func (s *Stream) resumeUpkeep() {
 func (l *Lane) LastUsed() time.Time {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	if l.upkeep.resumed {
+		return time.Now()
+	}
 	return l.upkeep.active
 }
 
@@ -89,9 +93,10 @@ func (l *Lane) tick() {
 
 		switch {
 		case moved > 0:
-			u.active = now
+			u.active, u.resumed = now, false
 			u.timer.Reset(untilTick(tickEvery))
-		case now.Sub(u.active) < tickEvery: // a call has begun, and may yet move bytes
+		case u.resumed || now.Sub(u.active) < tickEvery: // a call has begun, and may yet move bytes
+			u.resumed = false
 			u.timer.Reset(untilTick(tickEvery))
 		case hasSpare || l.shared != nil && written-freed >= trimAbove:
 			u.timer.Reset(untilTick(quietTickEvery))

@@ -45,6 +45,7 @@ type driver struct {
 	awaitsKey   bool   // the peer's first immediate is the key of its ring
 	awaitsBytes bool   // call changed when bytes arrive
 	watched     bool   // call changed when anything arrives
+	probed      uint64 // the send position at the last probe of an idle lane
 	delivered   bool   // as last reported
 }
 
@@ -115,7 +116,9 @@ func (d *driver) Watch() {
 	defer d.mu.Unlock()
 	d.watched = true
 	// The peer's end may have died since it acknowledged bytes that it has not read.
-	if d.flow.Uncredited() && !d.flow.Fencing() {
+	// One probe is enough for them: its completion wakes the stream, which would ask again.
+	if _, written := d.outbound.Cursors(); written != d.probed && d.flow.Uncredited() && !d.flow.Fencing() {
+		d.probed = written
 		d.flow.Fence()
 	}
 	d.progress()
