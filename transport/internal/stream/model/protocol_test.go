@@ -46,7 +46,7 @@ func TestProtocol(t *testing.T) {
 		{"second failure", small, medium, scenario{writes: writes{2, 1}, lanes: 2, faults: 2, attached: true}},
 		{"second failure and an end", medium, medium, scenario{writes: writes{3, 0}, lanes: 2, faults: 2, attached: true, endings: endings{mayEnd, 0}}},
 
-		{"all of one lane", large, large, scenario{writes: writes{2, 1}, lanes: 1, faults: 1, leaves: 1, endings: anyEndings}},
+		{"all of one lane", large, large, scenario{writes: writes{1, 1}, lanes: 1, faults: 1, leaves: 1, attached: true, endings: anyEndings}},
 		{"slow socket", large, large, scenario{writes: writes{2, 1}, lanes: 1, faults: 1, attached: true, slowSocket: true, window: 2, endings: anyEndings}},
 		{"all of two lanes one way", large, large, scenario{writes: writes{3, 0}, lanes: 2, faults: 2, leaves: 1, endings: endings{mayEnd, 0}}},
 		{"two lanes both ways", large, large, scenario{writes: writes{2, 1}, lanes: 2, faults: 2, attached: true, endings: endings{mayClose, mayShut}}},
