@@ -132,7 +132,7 @@ func TestLabStreamPrivileges(t *testing.T) {
 
 	const hide = `mount -t tmpfs -o mode=700 none /dev/infiniband && exec "$@"`
 	denied := proctest.Start(t, noAccessRole.Cmd(address).AsNobody().Under("unshare", "--mount", "sh", "-c", hide, "sh"))
-	st.WantText(t, errors.New(denied.Line()), "true dial rdma", "/dev/infiniband", "0666")
+	st.WantText(t, errors.New(denied.Line()), "true dial rdma", "/dev/infiniband", "access")
 	st.Equal(t, "the link and the reason", denied.Line(), "tcp permission")
 	denied.Success()
 }
@@ -166,10 +166,12 @@ func TestLabStreamMemoryCap(t *testing.T) {
 	p := l.StartPeer(t)
 	l.Options.RingSize = transport.MaxRingSize
 	for range st.Scale(0, 50, 1000) {
-		l.Dial(t, p.Address)
+		dialOn(t, l.Dialer(), p.Address, st.TCP) // such rings would not fit
 		plainLink.Dial(t, p.Address)
 	}
-	st.Must(t, st.SwapBytes(shmLink.Dial(t, p.Address), 2<<20))
+	c, err := dialEcho(shmLink.Dialer(), p.Address)
+	st.Must(t, err)
+	st.Pass(t, st.Keep(t, c), c, 2<<20)
 	st.Equal(t, "the times that memory ran out", groupCounter(t, dir+"/memory.events", "oom"), 0)
 	p.Finish(t)
 }

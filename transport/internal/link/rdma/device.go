@@ -26,7 +26,6 @@ const (
 type device struct {
 	context *verbs.Context
 	near    []int // cores
-	mtus    cache[uint8, verbs.MTU]
 
 	// Guarded by devices.
 	lanes    map[*driver]*channel // nil until the lane has a completion queue
@@ -63,10 +62,17 @@ func joinDevice(c *verbs.Context, lane *driver) *device {
 	return d
 }
 
+type devicePort struct {
+	device verbs.Device
+	port   uint8
+}
+
+var mtus cache[devicePort, verbs.MTU]
+
 // portMTU returns a port's active MTU. Asking a card takes several firmware commands.
-func (d *device) portMTU(port uint8) (verbs.MTU, error) {
-	return d.mtus.get(port, func() (verbs.MTU, error) {
-		attr, err := d.context.QueryPort(port)
+func portMTU(c *verbs.Context, port uint8) (verbs.MTU, error) {
+	return mtus.get(devicePort{c.Device(), port}, func() (verbs.MTU, error) {
+		attr, err := c.QueryPort(port)
 		return attr.ActiveMTU, err
 	})
 }

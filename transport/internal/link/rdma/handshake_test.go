@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -152,6 +153,26 @@ func smallerMTU(t *testing.T, s *server) {
 	_, err = s.dial(ctx, func(q link.Request) { asked++; q.Refuse(&MTUError{verbs.MTU256}) })
 	if wantError(t, err, reason.Peer, "cannot agree on an MTU"); asked != 4 {
 		t.Errorf("the two dials made %d requests", asked)
+	}
+}
+
+func TestHandlerSeesOneRequestWhateverTheMTU(t *testing.T) {
+	m := startModel(t, model.Card{}, model.Card{})
+	s := newServer(t, m.Card(1).Addr())
+	s.from = m.Card(0).Addr()
+	smaller := devicePort{must(verbs.Devices())[1], 1}
+	must(mtus.get(smaller, func() (verbs.MTU, error) { return verbs.MTU1024, nil }))
+	mtus.expires = time.Now().Add(time.Hour) // until the kernel changes
+	var asked []verbs.MTU
+	lane, err := s.dial(bounded(t), func(q link.Request) {
+		asked = append(asked, q.(*request).hello.MTU)
+		if lane, err := q.Accept(t.Context(), secret, MinRing, s.options); err == nil {
+			start(t, lane)
+		}
+	})
+	check(t, err)
+	if start(t, lane); !slices.Equal(asked, []verbs.MTU{verbs.MTU1024}) {
+		t.Errorf("the handler saw requests with MTUs %v", asked)
 	}
 }
 

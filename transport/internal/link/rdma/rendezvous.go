@@ -100,10 +100,22 @@ func (r *Rendezvous) receive(id *cm.ID, data []byte) {
 	}
 	r.mu.Unlock()
 	if admitted {
-		go r.handle(q)
+		go r.serve(q)
 	} else {
 		Reject(id, encodeRejection(errTooManyRequests))
 	}
+}
+
+// serve settles the MTU before the handler sees a request. The dialer asks again
+// with the same claim, which the handler would take for a replay.
+func (r *Rendezvous) serve(q *request) {
+	if c, err := q.id.Device(); err == nil { // otherwise Accept reports it
+		if mtu, err := portMTU(c, q.id.Port()); err == nil && mtu < q.hello.MTU {
+			q.Refuse(&MTUError{mtu})
+			return
+		}
+	}
+	r.handle(q)
 }
 
 // A request implements [link.Request], and the [AcceptFormat] of version 2.

@@ -89,7 +89,7 @@ func (b *builder) useDevice(ctx context.Context) error {
 	device, d := joinDevice(context, b.driver), b.driver
 	b.device, b.closers = device, append(b.closers, closerFunc(func() { device.leave(d) }))
 	b.own.Receives, b.own.NoImmediates = receives, !b.caps.WriteImm
-	b.own.MTU, err = device.portMTU(b.id.Port())
+	b.own.MTU, err = portMTU(context, b.id.Port())
 	return err
 }
 

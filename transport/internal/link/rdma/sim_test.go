@@ -418,10 +418,31 @@ func TestSimulationOfEveryWakeUp(t *testing.T) {
 	}
 }
 
+// On iWARP a write can complete while the fence before it is still on its way.
+func TestSimulationOfAnOvertakenFence(t *testing.T) {
+	w := newWorld(func(int) int { return 0 }, shape{window: 8, receives: [2]int{8, 8}, slots: [2]int{8, 8}, local: true})
+	a := w.nodes[0]
+	a.Shut(link.Finished)
+	id, _ := a.flow.Claim()
+	a.post([]verbs.SendWR{{ID: id, Op: verbs.OpWrite, Flags: verbs.Signaled}})
+	for len(a.device.unsent) > 0 {
+		a.device.leave()
+	}
+	for len(a.device.acks) > 0 {
+		a.device.complete(&a.device.acks)
+	}
+	if a.Delivered() {
+		t.Error("the marker counts as delivered before anything has arrived")
+	}
+	if failure := w.run(); failure != "" || !a.Delivered() {
+		t.Errorf("the marker is never delivered: %s", failure)
+	}
+}
+
 func TestEveryRuleIsNeeded(t *testing.T) {
 	labtest.NeedLong(t)
 	const rules = "flow/flow.go"
-	explore.Kill(t, "^TestSimulation",
+	explore.Kill(t, "^(TestSimulation|TestNoArming)",
 		explore.Mutant{Name: "receives kept for credits", File: rules, Old: "f.credits > creditReceives", New: "f.credits > 0"},
 		explore.Mutant{Name: "credits need a receive", File: rules, Old: " && f.credits > 0:", New: ":"},
 		explore.Mutant{Name: "receives are returned", File: rules, Old: "f.owed >= f.Receives/2", New: "false"},
