@@ -1,6 +1,6 @@
 //go:build linux
 
-package main
+package outage
 
 import (
 	"bytes"
@@ -23,6 +23,8 @@ import (
 	"github.com/ringlane/ringlane/message"
 	"github.com/ringlane/ringlane/transport"
 )
+
+func TestMain(m *testing.M) { proctest.Main(m) }
 
 var echoStream = grpc.StreamDesc{StreamName: "Echo", ClientStreams: true, ServerStreams: true, Handler: func(_ any, s grpc.ServerStream) error {
 	for {
