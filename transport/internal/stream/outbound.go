@@ -1,6 +1,7 @@
 package stream
 
 import (
+	"errors"
 	"net"
 	"sync/atomic"
 	"syscall"
@@ -48,7 +49,9 @@ type outbound struct {
 func (s *Stream) updateOutbound() {
 	out := &s.out
 	if r := out.resending.Load(); r != nil && isClosed(r.done) {
-		out.resending.Store(nil)
+		if out.resending.Store(nil); r.tookReset && out.refusal == nil {
+			out.refusal = syscall.ECONNRESET
+		}
 	}
 	for {
 		if out.current == nil {
@@ -218,6 +221,8 @@ func (s *Stream) startResend(owed []byte) {
 type resend struct {
 	pings chan chan struct{}
 	done  chan struct{}
+	// tookReset says, once done is closed, that the kernel's one report of a reset went to the resend.
+	tookReset bool
 }
 
 func (s *Stream) resend(r *resend, owed []byte) {
@@ -231,7 +236,7 @@ func (s *Stream) resend(r *resend, owed []byte) {
 		}
 		n, err := s.socket.Write(owed)
 		if owed = owed[n:]; err != nil && !isInterrupt(err) {
-			_ = s.socketFailed(err) // the program's next call meets it too
+			r.tookReset = errors.Is(s.socketFailed(err), syscall.ECONNRESET)
 			break
 		}
 	}
