@@ -5,6 +5,7 @@ package connect
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net"
 	"net/netip"
 	"strconv"
@@ -88,7 +89,10 @@ func (t *target) mark(raw syscall.RawConn, d *net.Dialer) {
 	if t.ruledOut.all() {
 		return
 	}
-	key := historyKey{address: t.to}
+	key := historyKey{address: t.to, dir: t.Dir}
+	if t.Fabric.IsSet() {
+		key.fabric = fmt.Sprint(t.Fabric)
+	}
 	if t.route.Local {
 		if t.listener = findListener(t.to); t.listener != nil {
 			key.listener = t.listener.serial

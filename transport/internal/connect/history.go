@@ -104,10 +104,11 @@ type history struct {
 	failedPath map[netip.Addr]time.Time
 }
 
-// A historyKey tells a listener of this process from earlier ones on its port.
+// A historyKey tells apart the dials that would fare differently at one address.
 type historyKey struct {
-	address  netip.AddrPort
-	listener uint64
+	address     netip.AddrPort
+	listener    uint64 // one of this process, as against earlier ones on its port
+	dir, fabric string
 }
 
 var histories memo[historyKey, history]
