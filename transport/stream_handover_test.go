@@ -118,7 +118,10 @@ func TestStreamHandOver(t *testing.T) {
 		st.Must(t, ln.Close())
 		for generation := range 3 {
 			worker := startWorker(t, socket, unchanged)
-			for _, c := range append(clients, l.Dial(t, ln.Addr().String())) {
+			// After the silence that the first clients met, this one may start on TCP too.
+			late, err := l.Dialer().Dial("tcp", ln.Addr().String())
+			st.Must(t, err)
+			for _, c := range append(clients, st.Keep(t, late)) {
 				st.Equal(t, fmt.Sprint("the server of generation ", generation), servedBy(t, c), worker.Pid())
 				if _, ours := c.(*transport.Conn); ours {
 					awaitLink(t, c, l.Name)

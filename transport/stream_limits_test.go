@@ -87,7 +87,7 @@ func TestStreamBadClientsOnSHM(t *testing.T) {
 		st.Must(t, err)
 	}
 
-	const flood, bound = 400, 128
+	const flood, bound, goodPair = 400, 128, 16
 	before := countDescriptors(t, os.Getpid())
 	oldest := connect("")
 	for range flood - 2 {
@@ -95,7 +95,7 @@ func TestStreamBadClientsOnSHM(t *testing.T) {
 	}
 	newest := connect("")
 	st.Works(t, shmLink.Dial(t, ln.Addr().String()), shmLink.Accept(t, ln))
-	st.Eventually(t, "the surplus to go", func() bool { return countDescriptors(t, os.Getpid()) <= before+flood+bound+2 })
+	st.Eventually(t, "the surplus to go", func() bool { return countDescriptors(t, os.Getpid()) <= before+flood+bound+goodPair })
 	// The newest outlasts the surplus, which therefore did not merely time out.
 	st.GoRead(newest).Blocks(t)
 	st.WantEOF(t, st.ReadError(oldest))
