@@ -103,7 +103,7 @@ func (e *exam) runTrial(ctx context.Context, subject, address string, ports []en
 	var trips, rates [2][]float64
 	for range rounds {
 		for i, link := range links {
-			if !within("benchmark", slices.Compact([]transport.Link{link, transport.LinkTCP}), func(conn *transport.Conn) error {
+			if !within("benchmark", []transport.Link{link}, func(conn *transport.Conn) error {
 				trip, rate, err := measure(conn, link)
 				trips[i], rates[i] = append(trips[i], trip), append(rates[i], rate)
 				return err
@@ -246,10 +246,11 @@ func rideOutage(conn *transport.Conn, cause func() error) (*outage, error) {
 	return o, explainTimeout(conn, transport.LinkRDMA, err)
 }
 
-// measure returns the median round trip in nanoseconds, and the bytes echoed per second.
+// measure returns the median round trip in nanoseconds, and the bytes echoed per second,
+// of a connection that is held to its link.
 func measure(conn *transport.Conn, link transport.Link) (trip, rate float64, err error) {
 	const each = 150 * time.Millisecond
-	if err := reach(conn, link, each); err != nil { // which lets its rings grow
+	if err := reach(conn, link, each); err != nil { // as a warm-up
 		return 0, 0, err
 	}
 	var trips []float64
@@ -264,22 +265,18 @@ func measure(conn *transport.Conn, link transport.Link) (trip, rate float64, err
 		}
 		trips = append(trips, float64(time.Since(sent)))
 	}
-	rate, err = flood(conn, link, each)
+	rate, err = flood(conn, each)
 	return median(trips), rate, err
 }
 
 // flood returns how many bytes a second come back. It does not check them, which would cost more than the link does.
-func flood(conn *transport.Conn, link transport.Link, length time.Duration) (float64, error) {
+func flood(conn *transport.Conn, length time.Duration) (float64, error) {
 	start, written := time.Now(), make(chan error, 1)
 	go func() {
 		block := make([]byte, 4*blockSize)
 		_, err := conn.Write(block)
 		for err == nil && time.Since(start) < length {
 			_, err = conn.Write(block)
-		}
-		// A connection that outgrows its rings passes through TCP for a moment.
-		if f := fallbackFor(conn, link); f != nil && f.Reason != transport.ReasonEvicted {
-			err = errors.Join(err, fmt.Errorf("the connection left its link: %w", f))
 		}
 		written <- errors.Join(err, conn.CloseWrite())
 	}()
