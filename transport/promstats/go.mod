@@ -4,7 +4,7 @@ go 1.26.0
 
 require (
 	github.com/prometheus/client_golang v1.25.0
-	github.com/ringlane/ringlane v0.0.0-20261225140321-6634165f03f3
+	github.com/ringlane/ringlane v0.0.0-20261225151551-9ca13799a789
 )
 
 require (

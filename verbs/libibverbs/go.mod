@@ -3,7 +3,7 @@ module github.com/ringlane/ringlane/verbs/libibverbs
 go 1.26.0
 
 require (
-	github.com/ringlane/ringlane v0.0.0-20261225140321-6634165f03f3
+	github.com/ringlane/ringlane v0.0.0-20261225151551-9ca13799a789
 	golang.org/x/sys v0.50.0
 )
 
