@@ -190,7 +190,9 @@ func dialMarked(ctx context.Context, s *Settings, d *net.Dialer, address string)
 		return nil
 	}
 	c, err := marking.DialContext(ctx, s.TCP, address)
-	for errors.Is(err, syscall.EMFILE) && lanes.Shed() {
+	// The last try is for lanes that another dial has shed since this one failed.
+	for freed := true; freed && errors.Is(err, syscall.EMFILE); {
+		freed = lanes.Shed()
 		c, err = marking.DialContext(ctx, s.TCP, address)
 	}
 	mu.Lock()

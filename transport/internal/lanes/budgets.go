@@ -159,6 +159,6 @@ var descriptorLimit atomic.Int64
 // descriptors are running out, lanes give theirs up before any call fails.
 func Opened(fd uintptr) {
 	if limit := descriptorLimit.Load(); limit > 0 && int64(fd) > limit/4*3 && Used().Descriptors > 0 {
-		go Shed()
+		go shedHeld()
 	}
 }

@@ -174,9 +174,25 @@ func evictable(pins bool) map[*Ticket]Holder {
 	return holders
 }
 
-// Shed gives up every lane that holds a descriptor and can do without, and
-// reports whether there was one. The program needs the descriptors more.
+// shedWithin is how long Shed waits for lanes that are being set up, or shed by another call.
+const shedWithin = time.Second
+
+// Shed gives up the lanes that hold a descriptor and can do without, and reports
+// whether a descriptor came free. The program needs them more.
 func Shed() bool {
+	most := Used().Descriptors
+	for until := time.Now().Add(shedWithin); !shedHeld(); time.Sleep(time.Millisecond) {
+		held := Used().Descriptors
+		if held < most || held == 0 || time.Now().After(until) {
+			return held < most
+		}
+		most = held
+	}
+	return true
+}
+
+// shedHeld evicts the lanes that are attached now, and reports whether there was one.
+func shedHeld() bool {
 	ledger.Lock()
 	holders := evictable(false)
 	for t := range holders {
