@@ -16,11 +16,14 @@ import (
 
 // OnHost checks the example on shm, with a client that is held to tcp, and as
 // one process. The role runs [demo.Example.Run]; want is the client's output.
+//
+// A client in a process of its own is held to its link. By default it would not
+// wait for a server that is slow to greet, and a short example could end on TCP.
 func OnHost(t *testing.T, role proctest.Role, want string) {
-	for link, links := range map[string]string{"shm": "", "tcp": "tcp"} {
+	for _, link := range []string{"shm", "tcp"} {
 		t.Run(link, func(t *testing.T) {
 			server := proctest.Start(t, role.Cmd("-listen", "127.0.0.1:0"))
-			check(t, server, role.Cmd().WithEnv("RINGLANE_LINKS="+links), link, want)
+			check(t, server, role.Cmd().WithEnv("RINGLANE_LINKS="+link), link, want)
 		})
 	}
 	t.Run("one process", func(t *testing.T) { checkClient(t, proctest.Run(t, role.Cmd()), "shm", want) })
@@ -35,7 +38,7 @@ func OnHost(t *testing.T, role proctest.Role, want string) {
 func InLab(t *testing.T, role proctest.Role, want string) {
 	labtest.Need(t)
 	server := labtest.Peer.Start(t, role.Cmd("-listen", labtest.Peer.IPv4().String()+":0").WithEnv(LabPatience))
-	check(t, server, role.Cmd().WithEnv(LabPatience), "rdma", want)
+	check(t, server, role.Cmd().WithEnv("RINGLANE_LINKS=rdma", LabPatience), "rdma", want)
 }
 
 // LabPatience keeps a slow emulated handshake from falling back to TCP.
