@@ -138,7 +138,7 @@ func (s *session) handle(req request) (rep reply, err error) {
 }
 
 // service is the server's side of one trial. A driver's server listens, sends its address to
-// ready, and returns when the context ends or something fails.
+// ready, and returns when the context ends, something fails or it has nothing left to do.
 type service struct {
 	spec
 	ctx         context.Context
@@ -159,7 +159,7 @@ func (s *session) begin(sp spec) (address string, err error) {
 		return "", err
 	}
 	host := hostOf(s.LocalAddr())
-	v := &service{spec: sp, sameHost: host.IsLoopback(), ready: make(chan string, 1), ended: make(chan struct{})}
+	v := &service{spec: sp, sameHost: host.IsLoopback()}
 	if v.sameHost {
 		host, err = netip.ParseAddr(cmp.Or(sp.Host, host.String()))
 	} else if sp.link().oneHost() {
@@ -169,19 +169,28 @@ func (s *session) begin(sp spec) (address string, err error) {
 		return "", err
 	}
 	v.address = netip.AddrPortFrom(host, uint16(s.dataPort))
-	v.ctx, v.cancel = context.WithCancelCause(context.Background())
 	d, _ := sp.driver()
+	if address, err = v.start(d.server); err == nil {
+		s.current = v
+	}
+	return address, err
+}
+
+// start runs a driver's server, and returns its address. A server may end as soon as it has sent
+// that, and a failure from then on is for the end of the trial to report.
+func (v *service) start(server func(*service) error) (address string, err error) {
+	v.ready, v.ended = make(chan string, 1), make(chan struct{})
+	v.ctx, v.cancel = context.WithCancelCause(context.Background())
 	go func() {
 		defer close(v.ended)
-		v.cancel(cmp.Or(d.server(v), errTrialOver))
+		defer close(v.ready)
+		v.cancel(cmp.Or(server(v), errTrialOver))
 	}()
-	select {
-	case address = <-v.ready:
-		s.current = v
-		return address, nil
-	case <-v.ended:
+	address, ok := <-v.ready
+	if !ok {
 		return "", context.Cause(v.ctx)
 	}
+	return address, nil
 }
 
 // end returns the first failure that came before it.

@@ -106,3 +106,14 @@ func BenchmarkPingPongLoop(b *testing.B) {
 	w := &worker{start: time.Now(), stop: new(stopFlag)}
 	_ = pingPong(w, &free{left: b.N, stop: w.stop}, payload(64), payload(64))
 }
+
+func TestAServerMayEndOnceItIsReady(t *testing.T) {
+	for range 1000 {
+		if _, err := new(service).start(otherServer); err != nil {
+			t.Fatal(err)
+		}
+	}
+	if _, err := new(service).start(func(*service) error { return io.ErrClosedPipe }); err != io.ErrClosedPipe {
+		t.Errorf("a server that failed before it was ready gave %v", err)
+	}
+}
