@@ -14,9 +14,10 @@ var program = proctest.Register("prometheus", demo.Example{Serve: serve, Call: s
 
 func TestMain(m *testing.M) { proctest.Main(m) }
 
+// The program is held to each link, since by default its one request may come before its lane.
 func TestScrape(t *testing.T) {
 	for links, lines := range map[string][]string{
-		"":    {`connections_open{link="shm"} 2`, `connections_total{link="tcp"} 0`, `locked_bytes{link="rdma"} 0`},
+		"shm": {`connections_open{link="shm"} 2`, `connections_total{link="tcp"} 0`, `locked_bytes{link="rdma"} 0`},
 		"tcp": {`connections_total{link="tcp"} 2`, `fallbacks_total{link="shm",reason="disabled"} 1`, `written_bytes_total{link="shm"} 0`},
 	} {
 		output := proctest.Run(t, program.Cmd().WithEnv("RINGLANE_LINKS="+links))
