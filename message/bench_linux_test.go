@@ -169,29 +169,75 @@ func BenchmarkHandOver(b *testing.B) {
 	versus(b, [3]string{"64B-ns", "64MiB-ns", "x-cost"}, handOver(64), handOver(64<<20), 5000)
 }
 
-// BenchmarkFirstUse times the first large message of a new process, and its reply,
-// on shm and on package net's loopback TCP. After idling, a connection is in the same state.
+// BenchmarkFirstUse times large messages, each with its reply, on shm and on package net's
+// loopback TCP: the first of a new process, and that with the seven after it, which set up a pool.
 func BenchmarkFirstUse(b *testing.B) {
-	for _, size := range []int{1 << 20, 16 << 20, 64 << 20} {
+	for _, size := range coldSizes {
 		b.Run(fmt.Sprint(size>>20, "MiB"), func(b *testing.B) {
 			p := bytes.Repeat([]byte{1}, size)
-			var times [2][]float64
+			var first, eight [2][]float64
 			for b.Loop() {
-				for i, l := range []st.Link{shm, st.Loopback(st.Net)} {
+				for i, l := range coldLinks {
 					c, process := startOpen(b, l, "acknowledge", 0)
-					start := time.Now()
-					st.Must(b, cmp.Or(c.Send(p), expect(c, p[:1])))
-					times[i] = append(times[i], float64(time.Since(start)))
+					took := timeMessages(b, c, p, 1)
+					first[i], eight[i] = append(first[i], took), append(eight[i], took+timeMessages(b, c, p, 7))
 					process.Kill()
+					_ = c.Close() // it may report the reset
 				}
 			}
-			ours, theirs := median(times[0]), median(times[1])
-			b.ReportMetric(0, "ns/op")
-			b.ReportMetric(ours, "shm-ns")
-			b.ReportMetric(theirs, "tcp-ns")
-			b.ReportMetric(theirs/ours, "x-tcp")
+			reportCold(b, first)
+			b.ReportMetric(median(eight[1])/median(eight[0]), "eight-x-tcp")
 		})
 	}
+}
+
+// BenchmarkAfterIdling times a large message and its reply on connections that have carried
+// some, and have then been idle until they gave their memory back.
+func BenchmarkAfterIdling(b *testing.B) {
+	const rounds = 9
+	p := bytes.Repeat([]byte{1}, slices.Max(coldSizes))
+	conns := map[int][]*Conn{}
+	for _, size := range coldSizes {
+		for i := range 2 * rounds {
+			c, _ := startOpen(b, coldLinks[i%2], "acknowledge", 0)
+			timeMessages(b, c, p[:size], 1)
+			conns[size] = append(conns[size], c)
+		}
+	}
+	time.Sleep(2*idleTime() + time.Second)
+	for _, size := range coldSizes {
+		b.Run(fmt.Sprint(size>>20, "MiB"), func(b *testing.B) {
+			var times [2][]float64
+			for b.Loop() { // a connection can be timed only once
+				for i, c := range conns[size] {
+					times[i%2] = append(times[i%2], timeMessages(b, c, p[:size], 1))
+				}
+				delete(conns, size)
+			}
+			reportCold(b, times)
+		})
+	}
+}
+
+var (
+	coldSizes = []int{1 << 20, 4 << 20, 16 << 20, 64 << 20}
+	coldLinks = [2]st.Link{shm, st.Loopback(st.Net)}
+)
+
+func timeMessages(b *testing.B, c *Conn, p []byte, n int) float64 {
+	start := time.Now()
+	for range n {
+		st.Must(b, cmp.Or(c.Send(p), expect(c, p[:1])))
+	}
+	return float64(time.Since(start))
+}
+
+func reportCold(b *testing.B, times [2][]float64) {
+	ours, theirs := median(times[0]), median(times[1])
+	b.ReportMetric(0, "ns/op")
+	b.ReportMetric(ours, "shm-ns")
+	b.ReportMetric(theirs, "tcp-ns")
+	b.ReportMetric(theirs/ours, "x-tcp")
 }
 
 func median(values []float64) float64 {
