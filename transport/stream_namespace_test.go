@@ -183,7 +183,7 @@ func TestStreamPods(t *testing.T) {
 	st.Must(t, relayed.Wait(t))
 
 	// A link in place of the server's socket is not followed.
-	sockets := must(filepath.Glob(dir + "/*"))
+	sockets := must(filepath.Glob(dir + "/*/*"))
 	st.Equal(t, "the files in the directory", len(sockets), 1)
 	planted := st.Keep(t, must(net.ListenUnix("unix", &net.UnixAddr{Name: "/run/planted"})))
 	st.Must(t, errors.Join(os.Chmod("/run/planted", 0o777), os.Rename(sockets[0], "/run/real"), os.Symlink("/run/planted", sockets[0])))

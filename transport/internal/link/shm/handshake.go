@@ -89,6 +89,7 @@ func Dial(ctx context.Context, sock *Socket, s link.Secret, c link.Claim, g Geom
 		return nil, err
 	}
 	defer file.Close()
+	s = sock.key(s)
 	request := encodeRequest(g, c, s)
 	answer, err := sock.Ask(ctx, request, file, answerSize)
 	switch {
@@ -132,7 +133,7 @@ func (r *request) Route() link.Route {
 
 func (r *request) Verify(s link.Secret) bool {
 	const body = HelloSize - link.ProofSize
-	return s.Verify(r.caller.Hello[body:], r.caller.Hello[:body])
+	return r.caller.key(s).Verify(r.caller.Hello[body:], r.caller.Hello[:body])
 }
 
 func (r *request) Accept(_ context.Context, s link.Secret, _ int, o link.Options) (*link.Lane, error) {
@@ -142,7 +143,7 @@ func (r *request) Accept(_ context.Context, s link.Secret, _ int, o link.Options
 		return nil, err
 	}
 	body := encodeAnswer(accepted)[:answerSize-link.ProofSize]
-	r.caller.Answer(append(body, s.Prove(r.caller.Hello, body)...))
+	r.caller.Answer(append(body, r.caller.key(s).Prove(r.caller.Hello, body)...))
 	return l, nil
 }
 

@@ -150,7 +150,7 @@ func (s *Server) accept() {
 		if err != nil {
 			continue
 		}
-		sock.dir = s.socket.dir
+		sock.dir, sock.inode = s.socket.dir, s.socket.inode
 		if c := (&Caller{Socket: sock}); c.receive(uintptr(fd)) {
 			s.handle(c)
 		} else {

@@ -24,6 +24,7 @@ type Socket struct {
 	raw     syscall.RawConn
 	backlog int32  // wake-ups that may lie unread
 	dir     string // the shared directory in which it was found, if any
+	inode   uint64 // of the socket file in Options.Dir that it was reached through, or 0
 }
 
 // wakeBacklog allows for the peer's send buffer. A socket stops being writable,
