@@ -29,10 +29,10 @@ func TestStreamModel(t *testing.T) {
 
 // startModel gives the process a device for the length of the test. It must end idle, and
 // never have met a peer without a receive or a full completion queue.
-func startModel(t *testing.T) *model.Model {
+func startModel(t *testing.T, cards ...model.Card) *model.Model {
 	t.Helper()
 	st.CheckLeaks(t)
-	m := model.Start(t)
+	m := model.StartWith(t, model.Machine{Cards: cards})
 	t.Cleanup(func() {
 		if t.Failed() {
 			return

@@ -101,7 +101,10 @@ func (c testCase) appliesTo(l Link) bool {
 
 // Run runs the suite on a link. If the link's wait mode is busy or sleep, it runs only the cases
 // to which that matters.
-func Run(t *testing.T, l Link) {
+func Run(t *testing.T, l Link) { RunPart(t, l, 0, 1) }
+
+// RunPart is [Run] for one of n parts of the suite, counted from 0, which take the cases in turn.
+func RunPart(t *testing.T, l Link, part, n int) {
 	CheckLeaks(t)
 	// What connections share outlives the last of them for a moment. One that stays open
 	// spares each case's check for leaks that wait.
@@ -113,8 +116,8 @@ func Run(t *testing.T, l Link) {
 	Must(t, Ask(anchor, Request{Script: Hold}))
 
 	distant := l.StartPeer(t)
-	for _, c := range cases {
-		if !c.appliesTo(l) {
+	for i, c := range cases {
+		if i%n != part || !c.appliesTo(l) {
 			continue
 		}
 		run := func(name string, test func(*testing.T)) {
