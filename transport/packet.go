@@ -129,21 +129,29 @@ func (c *PacketConn) countRead(ps ...Packet) {
 // up, and fails with ECONNREFUSED if nothing listens there. While no device has
 // the connection's address, writes fail with ENETDOWN.
 func (c *PacketConn) WriteTo(b []byte, addr net.Addr) (int, error) {
+	to, err := c.destination(addr)
+	if err != nil {
+		return 0, err
+	}
+	return c.WriteToAddrPort(b, to)
+}
+
+func (c *PacketConn) destination(addr net.Addr) (none netip.AddrPort, err error) {
 	to, ok := addr.(*net.UDPAddr)
 	if !ok || to == nil {
-		return 0, c.opError("write", nil, fmt.Errorf("%w: the destination must be a non-nil *net.UDPAddr, not %T", syscall.EINVAL, addr))
+		return none, c.opError("write", nil, fmt.Errorf("%w: the destination must be a non-nil *net.UDPAddr, not %T", syscall.EINVAL, addr))
 	}
 	if to.Port < 0 || to.Port > 65535 {
-		return 0, c.opError("write", to, fmt.Errorf("%w: ports run from 1 to 65535", syscall.EINVAL))
+		return none, c.opError("write", to, fmt.Errorf("%w: ports run from 1 to 65535", syscall.EINVAL))
 	}
 	if len(to.IP) == 0 || to.IP.Equal(net.IPv4zero) { // this host in our own family, as in package net
 		host := netip.IPv6Unspecified()
 		if c.local.IP.To4() != nil {
 			host = netip.IPv4Unspecified()
 		}
-		return c.WriteToAddrPort(b, netip.AddrPortFrom(host, uint16(to.Port)))
+		return netip.AddrPortFrom(host, uint16(to.Port)), nil
 	}
-	return c.WriteToAddrPort(b, to.AddrPort())
+	return to.AddrPort(), nil
 }
 
 // WriteToAddrPort sends b as one datagram. It fails in the same cases as

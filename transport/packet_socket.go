@@ -7,36 +7,38 @@ import (
 	"net/netip"
 	"syscall"
 
+	"github.com/ringlane/ringlane/transport/internal/datagram"
 	"github.com/ringlane/ringlane/transport/internal/datagram/udp"
 )
 
 // The methods in this file are those of [net.UDPConn] that libraries look for.
 // With them quic-go, for one, uses segmentation offload, ECN and batched reads.
 
-var errNoSocket = fmt.Errorf(`%w: a "ud" connection has no socket (for a library that looks for one, pass struct{ net.PacketConn }{c})`, errors.ErrUnsupported)
+var errFixedBuffers = fmt.Errorf(`%w: the buffers of a "ud" connection are fixed (set them in PacketConfig)`, errors.ErrUnsupported)
 
-func (c *PacketConn) socket(op string) (*net.UDPConn, error) {
+func (c *PacketConn) socket() (*net.UDPConn, error) {
 	if link, ok := c.link.(*udp.Link); ok {
 		return link.UDPConn, nil
 	}
-	return nil, c.opError(op, nil, errNoSocket)
+	return nil, c.opError("set", nil, errFixedBuffers)
 }
 
 // SyscallConn gives access to the UDP socket. Datagrams that are read or written
-// through it are not counted by Stats. On "ud" it returns an error that matches
-// [errors.ErrUnsupported].
+// through it are not counted by Stats.
+//
+// On "ud" it gives a stand-in socket on the IPv6 loopback address. Its Read
+// receives the connection's datagrams, more slowly than ReadFrom, and shows IPv4
+// senders under 64:ff9b::/96, where WriteMsgUDP reaches them. Its options have
+// no effect, and its Write fails with an error that matches [errors.ErrUnsupported].
 func (c *PacketConn) SyscallConn() (syscall.RawConn, error) {
-	s, err := c.socket("raw-control")
-	if err != nil {
-		return nil, err
-	}
-	return s.SyscallConn()
+	raw, err := c.link.SyscallConn()
+	return raw, c.opError("raw-control", nil, err)
 }
 
 // SetReadBuffer sets the size of the UDP socket's receive buffer. On "ud" the size
 // is fixed by [PacketConfig], and the error matches [errors.ErrUnsupported].
 func (c *PacketConn) SetReadBuffer(bytes int) error {
-	s, err := c.socket("set")
+	s, err := c.socket()
 	if err != nil {
 		return err
 	}
@@ -46,7 +48,7 @@ func (c *PacketConn) SetReadBuffer(bytes int) error {
 // SetWriteBuffer sets the size of the UDP socket's send buffer. On "ud" the size
 // is fixed by [PacketConfig], and the error matches [errors.ErrUnsupported].
 func (c *PacketConn) SetWriteBuffer(bytes int) error {
-	s, err := c.socket("set")
+	s, err := c.socket()
 	if err != nil {
 		return err
 	}
@@ -67,20 +69,20 @@ func (c *PacketConn) ReadMsgUDP(b, oob []byte) (n, oobn, flags int, addr *net.UD
 
 // WriteMsgUDP sends b to addr with the control messages in oob, and returns how much
 // of each it sent. Stats counts one datagram, even if oob asks the kernel to split it.
-// On "ud", oob must be empty.
+// On "ud", UDP_SEGMENT works, IP_TOS and IPV6_TCLASS are ignored, and others are refused.
 func (c *PacketConn) WriteMsgUDP(b, oob []byte, addr *net.UDPAddr) (n, oobn int, err error) {
-	if len(oob) == 0 {
-		n, err = c.WriteTo(b, addr)
-		return n, 0, err
-	}
-	s, err := c.socket("write")
+	to, err := c.destination(addr)
 	if err != nil {
 		return 0, 0, err
 	}
-	if n, oobn, err = s.WriteMsgUDP(b, oob, addr); err == nil {
-		c.sent.Add(1)
+	if err = checkDestination(to); err == nil {
+		err = c.link.WriteMsg(b, oob, datagram.Unmap(to))
 	}
-	return n, oobn, err
+	if err != nil {
+		return 0, 0, c.writeError(to, err)
+	}
+	c.sent.Add(1)
+	return len(b), len(oob), nil
 }
 
 // Read reads a datagram into b, as ReadFrom does, without its sender.

@@ -46,7 +46,7 @@ var packetCases = []packetCase{
 	{"Batches", packetRig.batches}, {"Loans", packetRig.loans}, {"Deadlines", packetRig.deadlines},
 	{"Close", packetRig.closing}, {"LastWords", packetRig.lastWords}, {"Overflow", packetRig.overflow},
 	{"BadArguments", packetRig.badArguments}, {"Restart", packetRig.restart}, {"Multicast", packetRig.multicast},
-	{"Messages", packetRig.messages}, {"NoIP", packetRig.noIP}, {"Dropped", packetRig.dropped},
+	{"Messages", packetRig.messages}, {"RawSocket", packetRig.rawSocket}, {"NoIP", packetRig.noIP}, {"Dropped", packetRig.dropped},
 }
 
 var (
@@ -104,7 +104,8 @@ func TestLabPacket(t *testing.T) {
 	labRig(t).run(append(udCases, packetCases...)...)
 	for _, network := range []string{"ud", "udp"} {
 		packetRig{t, network, labtest.Self.IPv6(), labtest.Interface, packetGroup6}.run(
-			packetCase{"Answer", packetRig.answer}, packetCase{"Size", packetRig.size}, packetCase{"Multicast", packetRig.multicast})
+			packetCase{"Answer", packetRig.answer}, packetCase{"Size", packetRig.size}, packetCase{"Multicast", packetRig.multicast},
+			packetCase{"RawSocket", packetRig.rawSocket})
 	}
 }
 
@@ -545,22 +546,4 @@ func TestLabPacketFragment(t *testing.T) {
 	r.fails(err, syscall.EMSGSIZE)
 	r.send(r.listenOn(0, transport.PacketConfig{Fragment: true}), string(long), group)
 	r.expect(member, string(long))
-}
-
-func (r packetRig) messages() {
-	a, b := r.listen(), r.listen()
-	_, _, err := a.WriteMsgUDP([]byte("message"), nil, b.LocalAddr().(*net.UDPAddr))
-	r.check(err)
-	short := make([]byte, 4)
-	n, _, flags, from, err := b.ReadMsgUDP(short, nil)
-	if string(short[:n]) != "mess" || flags != syscall.MSG_TRUNC || from.AddrPort() != packetAddr(a) || b.Stats().Truncated != 1 {
-		r.Errorf("read %q with flags %#x from %v: %v", short[:n], flags, from, err)
-	}
-	_, err = a.Write(short)
-	r.fails(err, syscall.EINVAL)
-	if _, err = a.SyscallConn(); r.network == "ud" {
-		r.fails(err, errors.ErrUnsupported)
-	} else {
-		r.check(errors.Join(err, a.SetReadBuffer(1<<16), a.SetWriteBuffer(1<<16)))
-	}
 }

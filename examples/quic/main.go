@@ -20,19 +20,19 @@ import (
 )
 
 func main() {
-	if err := run(os.Stdout, transport.ListenPacket); err != nil { // was net.ListenPacket
+	if err := run(os.Stdout, transport.ListenPacket, "udp4", "127.0.0.1:0"); err != nil { // was net.ListenPacket
 		log.Fatal(err)
 	}
 }
 
-func run(out io.Writer, listen func(network, address string) (net.PacketConn, error)) error {
+func run(out io.Writer, listen func(network, address string) (net.PacketConn, error), network, address string) error {
 	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
 	defer cancel()
 	serverTLS, clientTLS := demo.TLS()
 	serverTLS.NextProtos, clientTLS.NextProtos = []string{"echo"}, []string{"echo"}
 	config := &quic.Config{HandshakeIdleTimeout: 30 * time.Second}
 
-	serverSocket, err := listen("udp4", "127.0.0.1:0")
+	serverSocket, err := listen(network, address)
 	if err != nil {
 		return err
 	}
@@ -48,7 +48,7 @@ func run(out io.Writer, listen func(network, address string) (net.PacketConn, er
 		}
 	}()
 
-	clientSocket, err := listen("udp4", "127.0.0.1:0")
+	clientSocket, err := listen(network, address)
 	if err != nil {
 		return err
 	}

@@ -35,6 +35,9 @@ type Link interface {
 	ReadBatch(ps []Packet) (int, error)
 	BorrowBatch(ps []Packet) (int, error)
 	WriteBatch(ps []Packet) (int, error)
+	// WriteMsg is Write with the control messages of sendmsg.
+	WriteMsg(b, oob []byte, to netip.AddrPort) error
+	SyscallConn() (syscall.RawConn, error)
 
 	// Reserve lends a buffer that Commit sends. The caller serialises the two.
 	Reserve(n int) ([]byte, error)

@@ -62,6 +62,7 @@ type Link struct {
 	stale    atomic.Bool   // the listener must be made anew
 	mu       sync.Mutex    // held to change attached, and guards listener
 	listener *cm.ID
+	standIn  atomic.Pointer[standIn] // set under mu
 
 	readDeadline, writeDeadline deadline
 
@@ -157,6 +158,9 @@ func (l *Link) release() error {
 	var errs []error
 	for _, a := range l.attached.Load().all {
 		errs = append(errs, a.close())
+	}
+	if s := l.standIn.Load(); s != nil {
+		errs = append(errs, s.socket.Close())
 	}
 	l.mu.Unlock()
 	errs = append(errs, l.channel.Close())

@@ -120,6 +120,14 @@ func (l *Link) Write(b []byte, to netip.AddrPort) error {
 	return nil
 }
 
+// WriteMsg sends one datagram with control messages.
+func (l *Link) WriteMsg(b, oob []byte, to netip.AddrPort) error {
+	if _, _, err := l.WriteMsgUDPAddrPort(b, oob, to); err != nil {
+		return l.writeError(bare(err), len(b), to)
+	}
+	return nil
+}
+
 // writeError adds the limit to the kernel's EMSGSIZE.
 func (l *Link) writeError(err error, n int, to netip.AddrPort) error {
 	if errors.Is(err, syscall.EMSGSIZE) {
