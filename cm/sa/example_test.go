@@ -7,12 +7,15 @@ import (
 	"fmt"
 	"log"
 	"net/netip"
+	"time"
 
 	"github.com/ringlane/ringlane/cm/sa"
+	"github.com/ringlane/ringlane/verbs"
 )
 
 func ExampleClient_Paths() {
-	client, err := sa.Open("mlx5_0", 1, sa.Config{})
+	// On a real subnet: sa.Open("mlx5_0", 1, sa.Config{})
+	client, err := sa.NewClient(new(twoPorts), sa.Config{})
 	if err != nil {
 		log.Fatal(err)
 	}
@@ -30,6 +33,27 @@ func ExampleClient_Paths() {
 	for _, p := range paths {
 		fmt.Printf("LID %d to %d, SL %d, MTU %d, %d Mb/s\n", p.SLID, p.DLID, p.SL, p.MTU.Bytes(), p.Rate.Mbps())
 	}
+	// Output: LID 1 to 2, SL 0, MTU 4096, 100000 Mb/s
+}
+
+// twoPorts is a Transport whose administrator knows of one path.
+type twoPorts struct{ request sa.Message }
+
+func (*twoPorts) Administrator() (sa.Endpoint, error) { return sa.Endpoint{LID: 1}, nil }
+func (*twoPorts) Close() error                        { return nil }
+
+func (s *twoPorts) Send(_ sa.Endpoint, message []byte, _ time.Duration) error {
+	return s.request.UnmarshalBinary(message)
+}
+
+func (s *twoPorts) Receive(context.Context) ([]byte, error) {
+	path, err := sa.PathRecord{SLID: 1, DLID: 2, MTU: verbs.MTU4096, Rate: 16}.MarshalBinary()
+	if err != nil {
+		return nil, err
+	}
+	response := s.request
+	response.Method, response.RecordSize, response.Data = sa.MethodGetTableResp, len(path), path
+	return response.MarshalBinary()
 }
 
 func ExamplePathRecord_MarshalBinary() {
