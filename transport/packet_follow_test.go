@@ -146,6 +146,22 @@ func TestPacketUDRepeatsALostLookup(t *testing.T) {
 	r.expect(sink, "x")
 }
 
+// On InfiniBand a peer is looked up again by its known path, which needs no subnet manager.
+func TestPacketUDKeepsItsPaths(t *testing.T) {
+	r, m := machineRig(t, model.Card{InfiniBand: true})
+	c, sink := r.listenAt(r.ip), r.listen()
+	r.send(c, "x", packetAddr(sink))
+	r.expect(sink, "x")
+	m.Card(0).StopManager()
+	if _, err := r.listen().WriteTo(nil, sink.LocalAddr()); err == nil {
+		t.Fatal("a first look-up worked without the subnet manager")
+	}
+	for goal := c.Stats().Resolutions + 3; c.Stats().Resolutions < goal; time.Sleep(10 * time.Millisecond) {
+		r.send(c, "x", packetAddr(sink))
+		r.expect(sink, "x")
+	}
+}
+
 func TestPacketUDTakesThePathsMTU(t *testing.T) {
 	r, _ := machineRig(t, model.Card{PathMTU: 1024})
 	c, sink := r.listen(), r.listen()

@@ -142,6 +142,9 @@ func (d Device) FailQPs() { d.change(wire.FailQPs, netip.Addr{}) }
 // subnet manager's restart does. The card gets no more of a group's datagrams until it joins again.
 func (d Device) DropGroups() { d.change(wire.DropGroups, netip.Addr{}) }
 
+// StopManager makes the path queries of an InfiniBand card time out from now on.
+func (d Device) StopManager() { d.change(wire.StopManager, netip.Addr{}) }
+
 // AddAddr gives the card another address.
 func (d Device) AddAddr(addr netip.Addr) { d.change(wire.AddAddr, addr) }
 

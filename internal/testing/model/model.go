@@ -20,7 +20,7 @@
 // written from the kernel's source, not against a card. Messages move whole and
 // in order, one at a time. Memory is counted as pinned but is not: unmapping it
 // while the device needs it is a fault. Draining a send queue, path migration,
-// memory windows and InfiniBand ports are left out.
+// memory windows and nearly all of InfiniBand are left out.
 //
 // A Model's methods may be called concurrently. It replaces the kernel of the
 // whole process, so only one can be in use at a time.

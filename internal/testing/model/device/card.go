@@ -29,6 +29,7 @@ type card struct {
 	index     uint32    // changes when the card comes back
 	cut       bool      // every packet is lost, with no event
 	down      bool      // the port is down
+	unmanaged bool      // the subnet manager does not answer
 	busyUntil time.Time // when the firmware will have done the commands so far
 }
 
@@ -135,6 +136,8 @@ func (c *card) change(what wire.Change, addr netip.Addr) {
 		}
 	case wire.DropGroups:
 		d.dropGroups(c)
+	case wire.StopManager:
+		c.unmanaged = true
 	case wire.AddAddr:
 		c.addAddr(addr)
 	case wire.RemoveAddr:

@@ -17,6 +17,7 @@ const (
 	cmAddrResolved    = 0
 	cmAddrError       = 1
 	cmRouteResolved   = 2
+	cmRouteError      = 3
 	cmConnectRequest  = 4
 	cmConnectResponse = 5
 	cmUnreachable     = 7
@@ -293,6 +294,9 @@ func (ch *channel) migrate(c *call) error {
 }
 
 func (id *cmID) setOption(level, name uint64, value []byte) error {
+	if level == abi.RDMA_OPTION_IB && name == abi.RDMA_OPTION_IB_PATH {
+		return id.setPath(value)
+	}
 	if level != abi.RDMA_OPTION_ID {
 		return refuse(unix.ENOSYS, "options of level %d are not modelled", level)
 	}

@@ -3,6 +3,7 @@
 package device
 
 import (
+	"bytes"
 	"net/netip"
 	"slices"
 
@@ -230,6 +231,23 @@ func (id *cmID) resolveRoute(req *abi.UCMResolveRoute, _ []byte) error {
 	if id.state != idAddrResolved || req.TimeoutMs == 0 {
 		return refuse(unix.EINVAL, "cannot resolve a route in state %d within %d ms", id.state, req.TimeoutMs)
 	}
+	if id.card.InfiniBand && id.card.unmanaged {
+		id.report(cmRouteError, -int32(unix.ETIMEDOUT), abi.UCMEventResp{})
+		return nil
+	}
+	id.state = idRouteResolved
+	id.announce(cmRouteResolved)
+	return nil
+}
+
+// setPath takes only the path that a query would give, apart from its service id and flow label.
+func (id *cmID) setPath(entry []byte) error {
+	if id.state != idAddrResolved || len(entry) != pathEntrySize || native.Uint32(entry) != primaryPath {
+		return refuse(unix.EINVAL, "cannot take a path of %d bytes in state %d", len(entry), id.state)
+	}
+	if got, want := entry[8:], id.path(); !bytes.Equal(got[8:44], want[8:44]) || !bytes.Equal(got[48:], want[48:]) {
+		return refuse(unix.ENOSYS, "paths other than %x are not modelled", want)
+	}
 	id.state = idRouteResolved
 	id.announce(cmRouteResolved)
 	return nil
@@ -272,10 +290,21 @@ func (id *cmID) queryPath(out []byte) error {
 	if err := reply(out, abi.UCMQueryPathResp{NumPaths: 1}); err != nil {
 		return err
 	}
+	if room := out[8:]; len(room) >= pathEntrySize {
+		copy(room, append(native.AppendUint64(nil, primaryPath), id.path()...))
+	}
+	return nil
+}
+
+// An entry is 8 bytes that begin with flags, and a path record.
+const (
+	pathEntrySize = 72
+	primaryPath   = abi.IB_PATH_GMP | abi.IB_PATH_PRIMARY | abi.IB_PATH_BIDIRECTIONAL
+)
+
+func (id *cmID) path() []byte {
 	const exactly, reversible, rate100 = 2 << 6, 1 << 7, 16
-	var entry [72]byte
-	native.PutUint32(entry[:], abi.IB_PATH_GMP|abi.IB_PATH_PRIMARY|abi.IB_PATH_BIDIRECTIONAL)
-	path, to, from := entry[8:], id.remote.Addr().As16(), id.local.Addr().As16()
+	path, to, from := make([]byte, pathEntrySize-8), id.remote.Addr().As16(), id.local.Addr().As16()
 	be.PutUint64(path, id.serviceID(id.remote.Port()))
 	copy(path[8:], to[:])
 	copy(path[24:], from[:])
@@ -283,8 +312,5 @@ func (id *cmID) queryPath(out []byte) error {
 	path[48], path[49] = id.tos, reversible
 	be.PutUint16(path[50:], defaultPKey)
 	path[54], path[55], path[56] = exactly|id.card.pathMTU(), exactly|rate100, exactly|packetLifetime
-	if room := out[8:]; len(room) >= len(entry) {
-		copy(room, entry[:])
-	}
-	return nil
+	return path
 }

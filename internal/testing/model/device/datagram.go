@@ -19,10 +19,11 @@ func (q *qp) sendDatagram(w *wqe, payload buffer) syndrome {
 	if !ok || source.addr.Is4() != av.destination.Is4() {
 		return localOperationError
 	}
-	if source.kind == abi.IB_UVERBS_GID_TYPE_ROCE_V2 && av.sourcePort < 0xc000 {
+	roce := !q.ctx.card.InfiniBand
+	if roce && source.kind == abi.IB_UVERBS_GID_TYPE_ROCE_V2 && av.sourcePort < 0xc000 {
 		dev.fault("QP %#x sent from UDP port %d, outside the range of RoCE v2", q.number, av.sourcePort)
 	}
-	if av.mac != macOf(av.destination) {
+	if roce && av.mac != macOf(av.destination) {
 		dev.fault("QP %#x addressed a datagram for %v to Ethernet address %x", q.number, av.destination, av.mac)
 	}
 	if av.qkey&(1<<31) != 0 { // a controlled key stands for the sender's own

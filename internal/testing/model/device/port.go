@@ -96,15 +96,19 @@ func (c *card) queryPort(req abi.QueryPort) (abi.QueryPortResp, error) {
 	if req.PortNum != portNumber {
 		return abi.QueryPortResp{}, refuse(unix.EINVAL, "no port %d", req.PortNum)
 	}
-	const down, active, disabled, linkUp, ethernet, width4X, speedEDR = 1, 4, 3, 5, 2, 2, 32
+	const down, active, disabled, linkUp, infiniBand, ethernet, width4X, speedEDR = 1, 4, 3, 5, 1, 2, 2, 32
 	state, physical := uint8(active), uint8(linkUp)
 	if c.down {
 		state, physical = down, disabled
 	}
+	layer := uint8(ethernet)
+	if c.InfiniBand {
+		layer = infiniBand
+	}
 	return abi.QueryPortResp{
 		PortCapFlags: abi.IB_UVERBS_PCF_CM_SUP | abi.IB_UVERBS_PCF_IP_BASED_GIDS,
 		Flags:        abi.IB_UVERBS_QPF_GRH_REQUIRED,
-		State:        state, PhysState: physical, LinkLayer: ethernet, ActiveWidth: width4X, ActiveSpeed: speedEDR,
+		State:        state, PhysState: physical, LinkLayer: layer, ActiveWidth: width4X, ActiveSpeed: speedEDR,
 		MaxMTU: portMTU, ActiveMTU: portMTU, MaxMsgSz: maxMessage,
 		GIDTblLen: gidTableLength, PkeyTblLen: 1,
 	}, nil

@@ -40,6 +40,9 @@ type Card struct {
 	NoLoopback bool
 	// OldFirmware reports completion format 0, which the native provider refuses.
 	OldFirmware bool
+	// InfiniBand makes the port report that link layer, so that routes need the
+	// subnet manager. Only datagrams to one peer are modelled, and they still go by GID.
+	InfiniBand bool
 	// Unplugged leaves the card out until it is plugged in.
 	Unplugged bool
 
@@ -82,6 +85,7 @@ const (
 	PortUp
 	FailQPs
 	DropGroups
+	StopManager
 	AddAddr    // input: the address
 	RemoveAddr // likewise
 	TakeAddr   // likewise; the card that has it loses it, as in a bond's failover
