@@ -95,7 +95,8 @@ type Options struct {
 
 	// TrafficClass is the type-of-service byte of RDMA packets, which is four
 	// times the DSCP (RINGLANE_TRAFFIC_CLASS). Set it on a fabric that is lossless
-	// for one DSCP only. The default is the host's.
+	// for one DSCP only. The default is the host's. As with any rdma_cm connection,
+	// the dialer's value applies in both directions, and a listener's has no effect.
 	TrafficClass uint8
 
 	// StrictOrdering turns off PCIe relaxed ordering for RDMA rings

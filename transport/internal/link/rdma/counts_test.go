@@ -244,10 +244,24 @@ func TestInfiniBandAddresses(t *testing.T) {
 
 func TestTrafficClass(t *testing.T) {
 	startModel(t)
-	s := newServer(t, loopback)
+	trafficClass(t, loopback)
+}
+
+func TestLabTrafficClass(t *testing.T) {
+	labtest.Need(t)
+	trafficClass(t, labtest.Self.IPv4())
+}
+
+// The class is part of the path, which the dialer's request gives to the listener.
+func trafficClass(t *testing.T, ip netip.Addr) {
+	s := newServer(t, ip)
 	s.options.TrafficClass = 106
-	a, b := s.pair(t)
-	for _, e := range []*end{a, b} {
+	var accepted *end
+	lane, err := s.dial(bounded(t), func(q link.Request) {
+		accepted = start(t, must(q.Accept(bounded(t), secret, s.ring, link.Options{Fixed: true, TrafficClass: 32})))
+	})
+	check(t, err)
+	for _, e := range []*end{start(t, lane), accepted} {
 		if attr := must(e.driver().qp.(*verbs.QP).Query()); attr.Path.TrafficClass != 106 || attr.Access&verbs.RemoteRead != 0 {
 			t.Errorf("a queue pair has class %d and access %v", attr.Path.TrafficClass, attr.Access)
 		}
