@@ -10,6 +10,7 @@ import (
 	"net"
 	"slices"
 
+	"github.com/ringlane/ringlane/internal/side"
 	"github.com/ringlane/ringlane/transfer"
 )
 
@@ -128,6 +129,7 @@ func moveBlocks(t *trial, w *worker, peer *transfer.Peer, local *transfer.Region
 }
 
 // plainCopy is the limit on one host: one core copies a block between two regions of its own.
+// It uses the routine that transfer does, since from 1 MiB up the built-in copy is an easier mark.
 var plainCopy = driver{
 	client: func(t *trial) error {
 		engine, err := transfer.NewEngine(nil)
@@ -141,7 +143,7 @@ var plainCopy = driver{
 			return err
 		}
 		source, target := fill(from.Bytes(), 0), to.Bytes()
-		work := func(w *worker) error { return w.repeat(func() error { copy(target, source); return nil }) }
+		work := func(w *worker) error { return w.repeat(func() error { side.Copy(target, source); return nil }) }
 		err = cmp.Or(t.warmUp(1, work), t.measure(1, work))
 		t.sample.Bytes = t.sample.Ops * float64(t.Size)
 		return err

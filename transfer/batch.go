@@ -127,7 +127,7 @@ func (p *Peer) startBatch(ctx context.Context, need Access, b *Batch) error {
 		if !copied {
 			j.setRanges(b.Local, b.Remote, b.Ranges)
 		}
-		j.counted, j.hasNotice, j.notice = true, b.Notice != nil, append(j.notice, b.Notice...)
+		j.started, j.hasNotice, j.notice = true, b.Notice != nil, append(j.notice, b.Notice...)
 		if err = p.submit(j); err == nil {
 			return nil
 		}

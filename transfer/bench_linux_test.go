@@ -45,3 +45,20 @@ func BenchmarkReaders(b *testing.B) {
 	b.ReportMetric(0, "ns/op")
 	b.ReportMetric(added, "MiB-added")
 }
+
+// BenchmarkSystemCalls counts the calls that the model's kernel serves for each read, with the
+// default way of waiting. The model needs a core of its own to answer promptly.
+func BenchmarkSystemCalls(b *testing.B) {
+	m, s := startModel(b, 1)
+	p, owner := s.pair(b)
+	local, h := alloc(b, p, 1, 4096, 0), alloc(b, owner, 2, 4096, RemoteRead).Handle()
+	read := func() { st.Must(b, p.Read(b.Context(), local, h, whole(local))) }
+	for range 2000 { // a caller begins by sleeping, and finds out that polling pays
+		read()
+	}
+	before := systemCalls(m)
+	for b.Loop() {
+		read()
+	}
+	b.ReportMetric(float64(systemCalls(m)-before)/float64(b.N), "calls/op")
+}

@@ -9,6 +9,7 @@ import (
 
 	"github.com/cespare/xxhash/v2"
 
+	"github.com/ringlane/ringlane/internal/side"
 	"github.com/ringlane/ringlane/internal/testing/labtest"
 	"github.com/ringlane/ringlane/internal/testing/model"
 	st "github.com/ringlane/ringlane/internal/testing/streamtest"
@@ -91,6 +92,31 @@ func TestCountsPerBatch(t *testing.T) {
 		}
 	}
 	t.Errorf("%d batches on two cards cost %+v, want %+v", batches, got, want)
+}
+
+// A call that polls needs no completion event, even for a batch that does not fit the queues.
+func TestLongBatchAsksForNoEvent(t *testing.T) {
+	st.CheckLeaks(t)
+	m, s := startModel(t, 2)
+	s.Link, s.config.Wait = s.Waiting(transport.WaitBusy), transport.WaitBusy
+	a, b := s.pair(t)
+	local, h := alloc(t, a, 1, 64, 0), alloc(t, b, 2, 64, RemoteRead).Handle()
+	ranges := repeated(local, 3*side.RailDepth)
+	var calls uint64
+	for range 5 { // the first registers the regions, and the stream may return credit for that
+		before := systemCalls(m)
+		st.Must(t, a.Read(t.Context(), local, h, ranges...))
+		if calls = systemCalls(m) - before; calls == 0 {
+			return
+		}
+	}
+	t.Errorf("a batch cost %d system calls", calls)
+}
+
+// systemCalls returns how many calls the model's kernel has served.
+func systemCalls(m *model.Model) uint64 {
+	c := m.Counters()
+	return c.Commands + c.EventReads
 }
 
 func TestRegistrationsForManyPeers(t *testing.T) {

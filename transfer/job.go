@@ -26,7 +26,7 @@ type job struct {
 	queued  bool // in railJobs or stream.jobs
 	pending int  // pieces and notices in flight, and loans of local memory to the stream
 	onRails int  // of those, the pieces on rails
-	counted bool // towards MaxBatches
+	started bool // by StartRead or StartWrite, so it counts towards MaxBatches
 	urgent  bool
 	waiting bool // a goroutine will receive from wake
 	wake    chan struct{}
@@ -35,7 +35,7 @@ type job struct {
 func (j *job) reset(p *Peer, need Access) {
 	j.peer, j.need, j.err, j.local = p, need, nil, nil
 	j.ranges, j.next, j.redo, j.notice = j.ranges[:0], 0, j.redo[:0], j.notice[:0]
-	j.hasNotice, j.counted = false, false
+	j.hasNotice, j.started = false, false
 }
 
 // setRanges takes a batch that has been checked.
@@ -72,7 +72,7 @@ func (j *job) cut(most int64) Range {
 
 func (j *job) bytesOf(piece Range) []byte { return j.local.memory.Bytes[piece.Local:][:piece.Length] }
 
-// submit puts a job in flight, unless it returns an error.
+// submit puts a job in flight, unless it returns an error. The caller of a blocking job must then wait.
 func (p *Peer) submit(j *job) error {
 	local := j.local
 	if local != nil && !local.hold() {
@@ -88,7 +88,7 @@ func (p *Peer) submit(j *job) error {
 	case err != nil:
 	case local != nil && local.users.isShut(): // its Close may have looked for jobs already
 		err = ErrRegionClosed
-	case local != nil && j.counted:
+	case local != nil && j.started:
 		err = p.admit()
 	}
 	if err != nil {
@@ -99,7 +99,7 @@ func (p *Peer) submit(j *job) error {
 	}
 	j.inFlight.Store(true)
 	j.index, p.active = len(p.active), append(p.active, j)
-	if j.counted {
+	if j.started {
 		p.started++
 	}
 	if j.hasNotice {
@@ -107,7 +107,9 @@ func (p *Peer) submit(j *job) error {
 	}
 	p.reconnectIfDue()
 	p.advance(j)
-	p.tend()
+	if j.started { // a blocking call posts as it begins to poll, and so asks for no event
+		p.tend()
+	}
 	return nil
 }
 
@@ -163,7 +165,7 @@ func (p *Peer) finish(j *job) {
 	last := len(p.active) - 1
 	p.active[j.index], p.active[last].index = p.active[last], j.index
 	p.active[last], p.active = nil, p.active[:last]
-	if j.counted {
+	if j.started {
 		p.started--
 	}
 	if j.urgent {

@@ -282,16 +282,16 @@ func (p *Peer) spinFor(ctx context.Context, j *job) {
 		return
 	}
 	defer s.mu.Unlock()
+	s.polling.Store(true)
 	p.mu.Lock()
 	p.tend()
 	worthwhile := s.ready.Load() && j.inFlight.Load() && j.onRails > 0
-	s.polling.Store(worthwhile)
 	p.mu.Unlock()
 	if worthwhile {
 		s.job, s.ctx = j, ctx
 		s.spinner.Spin()
 		s.job, s.ctx = nil, nil
-		s.polling.Store(false)
-		p.railEvent() // others may have counted on the polling
 	}
+	s.polling.Store(false)
+	p.railEvent() // others may have counted on the polling
 }

@@ -221,9 +221,7 @@ func (p *Peer) copyMapped(ctx context.Context, need Access, local *Region, r *re
 			n := side.Copy(to, from[:min(len(from), copyStep)])
 			to, from, total = to[n:], from[n:], total+int64(n)
 			if total-checked >= copyStep {
-				if checked, err = total, ctx.Err(); local.users.isShut() {
-					err = ErrRegionClosed
-				}
+				checked, err = total, p.interruption(ctx, local, r)
 			}
 		}
 	}
@@ -233,6 +231,21 @@ func (p *Peer) copyMapped(ctx context.Context, need Access, local *Region, r *re
 		return ErrStaleHandle
 	}
 	return err
+}
+
+// interruption returns why a long copy must stop, if it must.
+func (p *Peer) interruption(ctx context.Context, local *Region, r *remote) error {
+	switch {
+	case local.users.isShut():
+		return ErrRegionClosed
+	case r.revoked.Load() != 0:
+		return ErrStaleHandle
+	case r.users.isShut():
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		return cmp.Or(p.failure(), ErrStaleHandle)
+	}
+	return ctx.Err()
 }
 
 // A View is a remote region, mapped into this process.

@@ -92,7 +92,7 @@ func TestLabOnRDMA(t *testing.T) {
 }
 
 // startModel returns a setting whose stream keeps its first queue pairs, so that the model's counts are the rails'.
-func startModel(t *testing.T, cards int) (*model.Model, setting) {
+func startModel(t testing.TB, cards int) (*model.Model, setting) {
 	s := setting{Link: rdma, cards: cards}
 	s.Options.FixedLink, s.Options.RingSize = true, 64<<10
 	return model.StartWith(t, model.Machine{Cards: make([]model.Card, cards)}), s

@@ -320,7 +320,7 @@ func testCallersMemory(t *testing.T, s setting) {
 
 func testClose(t *testing.T, s setting) {
 	a, b := s.pair(t)
-	local, remote := alloc(t, a, 1, regionSize, 0), alloc(t, b, 2, regionSize, RemoteRead|CopyOnly)
+	local, remote := alloc(t, a, 1, regionSize, 0), alloc(t, b, 2, regionSize, RemoteRead)
 	reading := st.Go(func() error { return a.Read(t.Context(), local, remote.Handle(), repeated(local, MaxRanges)...) })
 	receiving := st.Go(func() error {
 		_, err := a.Receive(t.Context())
@@ -347,8 +347,12 @@ func testKilledPeer(t *testing.T, s setting) {
 	st.Must(t, m.rounds(t.Context(), 3))
 	s.checkPath(t, p)
 	running := st.Go(func() error { return m.rounds(t.Context(), math.MaxInt) })
+	other := alloc(t, p, 1, regionSize, 0)
+	long := st.Go(func() error { return p.Read(t.Context(), other, m.remote, repeated(other, MaxRanges)...) })
+	long.Blocks(t)
 	server.Kill()
 	st.WantAny(t, running.Wait(t), syscall.ECONNRESET, syscall.EPIPE)
+	st.WantAny(t, long.Wait(t), syscall.ECONNRESET, syscall.EPIPE)
 	<-p.Done()
 }
 
