@@ -12,32 +12,86 @@ import (
 
 	"github.com/alicebob/miniredis/v2"
 	"github.com/redis/go-redis/v9"
+
+	"github.com/ringlane/ringlane/internal/testing/proctest"
 )
 
-// A redisRig is a client and its server. The server writes each reply before it reads on, so it
-// depends on the connection's buffers. The client never retries, so it hides no failure.
-type redisRig struct {
-	*redis.Client
-	mu               sync.Mutex
-	dialed, accepted []net.Conn
+// startRedis returns the address of a new redis-server.
+func startRedis(t *testing.T) string {
+	program := proctest.NeedTool(t, "redis-server", "redis-server")
+	// No other test uses this loopback address, so the port stays free.
+	const host = "127.0.63.79"
+	l, err := net.Listen("tcp", host+":0")
+	must(t, err)
+	must(t, l.Close())
+	port := strconv.Itoa(l.Addr().(*net.TCPAddr).Port)
+	proctest.Start(t, proctest.Command(program, "--bind", host, "--port", port, "--dir", t.TempDir(), "--save", "")).Expect("Ready to accept connections")
+	return l.Addr().String()
 }
 
-func startRedis(t *testing.T, s stack) *redisRig {
-	r, server := new(redisRig), miniredis.RunT(t).Server()
-	note := func(list *[]net.Conn, c net.Conn) {
-		r.mu.Lock()
-		defer r.mu.Unlock()
-		*list = append(*list, c)
-	}
+// onEachRedis runs a test against redis-server, and against miniredis, which serves on the stack itself.
+// Miniredis also writes each reply before it reads on, so it depends on the connection's buffers.
+func onEachRedis(t *testing.T, test func(*testing.T, *redisRig)) {
+	t.Run("redis-server", func(t *testing.T) {
+		server := startRedis(t)
+		admin := redis.NewClient(&redis.Options{Addr: server, DialTimeout: timeout, ReadTimeout: timeout})
+		defer admin.Close()
+		onEachRoute(t, server, func(t *testing.T, s stack, address string) {
+			must(t, admin.FlushAll(t.Context()).Err())
+			r := newRedisRig(t, s, address)
+			r.dropClients = func() { must(t, admin.ClientKillByFilter(t.Context(), "TYPE", "normal").Err()) }
+			test(t, r)
+		})
+	})
+	t.Run("miniredis", func(t *testing.T) {
+		onEachStack(t, func(t *testing.T, s stack) {
+			server, accepted := miniredis.RunT(t).Server(), new(connList)
+			r := newRedisRig(t, s, s.serve(t, func(c net.Conn) {
+				accepted.add(c)
+				server.ServeConn(c)
+			}))
+			r.dropClients = func() {
+				for _, c := range accepted.all() {
+					must(t, c.Close())
+				}
+			}
+			test(t, r)
+		})
+	})
+}
+
+type connList struct {
+	mu    sync.Mutex
+	conns []net.Conn
+}
+
+func (l *connList) add(c net.Conn) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.conns = append(l.conns, c)
+}
+
+func (l *connList) all() []net.Conn {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.conns
+}
+
+// A redisRig is a client that never retries, so that it hides no failure.
+type redisRig struct {
+	*redis.Client
+	dialed      connList
+	dropClients func() // makes the server close the client's connections
+}
+
+func newRedisRig(t *testing.T, s stack, address string) *redisRig {
+	r := new(redisRig)
 	r.Client = redis.NewClient(&redis.Options{
-		Addr: s.serve(t, func(c net.Conn) {
-			note(&r.accepted, c)
-			server.ServeConn(c)
-		}),
+		Addr: address,
 		Dialer: func(ctx context.Context, network, address string) (net.Conn, error) {
 			c, err := s.DialContext(ctx, network, address)
 			if err == nil {
-				note(&r.dialed, c)
+				r.dialed.add(c)
 			}
 			return c, err
 		},
@@ -45,12 +99,6 @@ func startRedis(t *testing.T, s stack) *redisRig {
 	})
 	t.Cleanup(func() { r.Close() })
 	return r
-}
-
-func (r *redisRig) conns() (dialed, accepted []net.Conn) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	return r.dialed, r.accepted
 }
 
 // fillPool leaves 20 idle connections in the pool.
@@ -90,25 +138,20 @@ func readable(t *testing.T, c net.Conn) (ready bool) {
 }
 
 func TestRedisPoolKeepsHealthyConnections(t *testing.T) {
-	onEachStack(t, func(t *testing.T, s stack) {
-		r := startRedis(t, s)
+	onEachRedis(t, func(t *testing.T, r *redisRig) {
 		r.fillPool(t)
 		r.tenCommands(t)
-		if dialed, _ := r.conns(); len(dialed) != 20 {
+		if dialed := r.dialed.all(); len(dialed) != 20 {
 			t.Errorf("the pool dialed %d connections, want 20", len(dialed))
 		}
 	})
 }
 
 func TestRedisPoolDropsDeadConnections(t *testing.T) {
-	onEachStack(t, func(t *testing.T, s stack) {
-		r := startRedis(t, s)
+	onEachRedis(t, func(t *testing.T, r *redisRig) {
 		r.fillPool(t)
-		dialed, accepted := r.conns()
-		for _, c := range accepted {
-			must(t, c.Close())
-		}
-		for _, c := range dialed {
+		r.dropClients()
+		for _, c := range r.dialed.all() {
 			eventually(t, "the server's close arrives", func() bool { return readable(t, c) })
 		}
 		r.tenCommands(t)
@@ -117,10 +160,10 @@ func TestRedisPoolDropsDeadConnections(t *testing.T) {
 
 // The client writes 3 MiB of commands before it reads any of the 3 MiB of replies.
 func TestRedisDeepPipeline(t *testing.T) {
-	onEachStack(t, func(t *testing.T, s stack) {
+	onEachRedis(t, func(t *testing.T, r *redisRig) {
 		const pairs, size = 3000, 1024
 		ctx, values := testContext(t), string(randomBytes(pairs*size))
-		pipeline := startRedis(t, s).Pipeline()
+		pipeline := r.Pipeline()
 		var gets []*redis.StringCmd
 		for i := range pairs {
 			pipeline.Set(ctx, strconv.Itoa(i), values[i*size:][:size], 0)
