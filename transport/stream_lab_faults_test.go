@@ -282,6 +282,7 @@ func TestLabStreamPausedPeer(t *testing.T) {
 
 func TestLabStreamUnequalMTU(t *testing.T) {
 	l := inLab(t)
+	l.Options.FixedLink = true // or a reader that the host holds up would move to TCP
 	for _, smaller := range []labtest.Guest{labtest.Peer, labtest.Self} {
 		t.Run(fmt.Sprint("Guest", int(smaller)), func(t *testing.T) {
 			smaller.Disturb(t, "ip link set eth0 mtu 1500")

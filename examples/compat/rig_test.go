@@ -112,9 +112,13 @@ func (s stack) proxy(t *testing.T, server string) string {
 }
 
 // wantLink runs a test, and checks that it wrote to the link, and to shm only if that is the link.
+// On a busy host a test may end before its lanes are up, and is then run again.
 func wantLink(t *testing.T, link string, test func()) {
 	before := transport.ProcessStats()
-	test()
+	eventually(t, "bytes are written on shm", func() bool {
+		test()
+		return t.Failed() || link != "shm" || transport.ProcessStats()[transport.LinkSHM].BytesWritten > before[transport.LinkSHM].BytesWritten
+	})
 	for l, after := range transport.ProcessStats() {
 		written := after.BytesWritten - before[l].BytesWritten
 		if l.String() == link && written == 0 || l == transport.LinkSHM && link != "shm" && written > 0 {

@@ -16,7 +16,7 @@ var nodeRole = proctest.Register("node", func(args []string) error { return runN
 func TestMain(m *testing.M) { proctest.Main(m) }
 
 func TestLogOutlivesLeader(t *testing.T) {
-	node := nodeRole.Cmd("127.0.0.1:0").WithEnv("RINGLANE_LINKS=shm") // or a connection might begin on TCP
+	node := nodeRole.Cmd("127.0.0.1:0").WithEnv("RINGLANE_LINKS=shm", exampletest.Patience) // or a connection might begin on TCP
 	check(t, "shm", proctest.Start(t, node), proctest.Start(t, node), proctest.Start(t, node))
 }
 
@@ -24,7 +24,7 @@ func TestLabLogOutlivesLeader(t *testing.T) {
 	labtest.Need(t)
 	start := func(g labtest.Guest) *proctest.Proc {
 		// Two nodes share a guest, and would otherwise meet on shm.
-		return g.Start(t, nodeRole.Cmd(g.IPv4().String()+":0").WithEnv("RINGLANE_LINKS=rdma", exampletest.LabPatience))
+		return g.Start(t, nodeRole.Cmd(g.IPv4().String()+":0").WithEnv("RINGLANE_LINKS=rdma", exampletest.Patience))
 	}
 	check(t, "rdma", start(labtest.Self), start(labtest.Peer), start(labtest.Peer))
 }

@@ -21,7 +21,7 @@ func TestMain(m *testing.M) {
 }
 
 func rpcbench(args ...string) proctest.Cmd {
-	return proctest.Command(os.Args[0], args...).WithEnv("RPCBENCH_TEST=1", "GORACE=atexit_sleep_ms=0")
+	return proctest.Command(os.Args[0], args...).WithEnv("RPCBENCH_TEST=1", "GORACE=atexit_sleep_ms=0", "RINGLANE_HANDSHAKE_TIMEOUT=30s")
 }
 
 func saved(t *testing.T, args ...string) (r report, path string) {

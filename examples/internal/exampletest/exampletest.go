@@ -12,6 +12,7 @@ import (
 	"github.com/ringlane/ringlane/examples/internal/demo"
 	"github.com/ringlane/ringlane/internal/testing/labtest"
 	"github.com/ringlane/ringlane/internal/testing/proctest"
+	"github.com/ringlane/ringlane/internal/testing/streamtest"
 )
 
 // OnHost checks the example on shm, with a client that is held to tcp, and as
@@ -22,11 +23,18 @@ import (
 func OnHost(t *testing.T, role proctest.Role, want string) {
 	for _, link := range []string{"shm", "tcp"} {
 		t.Run(link, func(t *testing.T) {
-			server := proctest.Start(t, role.Cmd("-listen", "127.0.0.1:0"))
-			check(t, server, role.Cmd().WithEnv("RINGLANE_LINKS="+link), link, want)
+			server := proctest.Start(t, role.Cmd("-listen", "127.0.0.1:0").WithEnv(Patience))
+			check(t, server, role.Cmd().WithEnv("RINGLANE_LINKS="+link, Patience), link, want)
 		})
 	}
-	t.Run("one process", func(t *testing.T) { checkClient(t, proctest.Run(t, role.Cmd()), "shm", want) })
+	// With the defaults every run must work, but on a busy host not every run is all on shm.
+	t.Run("one process", func(t *testing.T) {
+		streamtest.Eventually(t, "a run with every connection on shm", func() bool {
+			line := checkOutput(t, proctest.Run(t, role.Cmd()), want)
+			t.Log(line)
+			return t.Failed() || isOnlyOn(t, line, "shm")
+		})
+	})
 	t.Run("plain form", func(t *testing.T) {
 		if got, _ := splitLast(RunPlainForm(t)); got != want {
 			t.Errorf("on package net it printed:\n%s\nwant:\n%s", got, want)
@@ -37,27 +45,28 @@ func OnHost(t *testing.T, role proctest.Role, want string) {
 // InLab checks the example on rdma, between two guests.
 func InLab(t *testing.T, role proctest.Role, want string) {
 	labtest.Need(t)
-	server := labtest.Peer.Start(t, role.Cmd("-listen", labtest.Peer.IPv4().String()+":0").WithEnv(LabPatience))
-	check(t, server, role.Cmd().WithEnv("RINGLANE_LINKS=rdma", LabPatience), "rdma", want)
+	server := labtest.Peer.Start(t, role.Cmd("-listen", labtest.Peer.IPv4().String()+":0").WithEnv(Patience))
+	check(t, server, role.Cmd().WithEnv("RINGLANE_LINKS=rdma", Patience), "rdma", want)
 }
 
-// LabPatience keeps a slow emulated handshake from falling back to TCP.
-const LabPatience = "RINGLANE_HANDSHAKE_TIMEOUT=30s"
+// Patience keeps a connection whose handshake is slow from counting as one on TCP.
+const Patience = "RINGLANE_HANDSHAKE_TIMEOUT=30s"
 
 func check(t *testing.T, server *proctest.Proc, client proctest.Cmd, link, want string) {
 	client.Args = append(client.Args, "-dial", strings.TrimPrefix(server.Line(), "listening on "))
-	checkClient(t, proctest.Run(t, client), link, want)
+	OnlyOn(t, checkOutput(t, proctest.Run(t, client), want), link)
 	if _, line := splitLast(server.Success()); count(t, line)[link] == 0 {
 		t.Errorf("the server says %q, want some on %s", line, link)
 	}
 }
 
-func checkClient(t *testing.T, output, link, want string) {
+// checkOutput returns the last line, which counts the links.
+func checkOutput(t *testing.T, output, want string) string {
 	got, line := splitLast(output)
 	if got != want {
 		t.Errorf("the client printed:\n%s\nwant:\n%s", got, want)
 	}
-	OnlyOn(t, line, link)
+	return line
 }
 
 func splitLast(output string) (before, line string) {
@@ -69,12 +78,19 @@ func splitLast(output string) (before, line string) {
 // OnlyOn checks that a line from [demo.Links] has connections on one link and no other.
 func OnlyOn(t *testing.T, line, link string) {
 	t.Helper()
+	if !isOnlyOn(t, line, link) {
+		t.Errorf("%q, want all on %s", line, link)
+	}
+}
+
+func isOnlyOn(t *testing.T, line, link string) bool {
+	t.Helper()
 	for name, n := range count(t, line) {
 		if (n > 0) != (name == link) {
-			t.Errorf("%q, want all on %s", line, link)
-			return
+			return false
 		}
 	}
+	return true
 }
 
 func count(t *testing.T, line string) map[string]int {

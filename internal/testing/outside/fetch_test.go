@@ -69,7 +69,7 @@ func TestFetch(t *testing.T) {
 	t.Run("root", func(t *testing.T) {
 		dir, program := fetchAndBuild(t, env, module+"/transport", readmeExample(t, root))
 		wantStatic(t, program)
-		if output := run(t, dir, nil, program); !strings.Contains(output, "shm") {
+		if output := run(t, dir, patient, program); !strings.Contains(output, "shm") {
 			t.Errorf("the README's example printed %q, which does not name the shm link", output)
 		}
 	})

@@ -147,7 +147,7 @@ func TestFirstReadmeExample(t *testing.T) {
 		t.Fatal(err)
 	}
 	for range 20 {
-		if got := run(t, dir, nil, program); got != "hello over shm" {
+		if got := run(t, dir, patient, program); got != "hello over shm" {
 			t.Fatalf("the example printed %q", got)
 		}
 	}

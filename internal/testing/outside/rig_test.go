@@ -17,6 +17,9 @@ const module = "github.com/ringlane/ringlane"
 // timeout allows for compiling the standard library.
 const timeout = 10 * time.Minute
 
+// patient keeps a program from reporting TCP when a busy host delays its handshake.
+var patient = []string{"RINGLANE_HANDSHAKE_TIMEOUT=30s"}
+
 func must[T any](value T, err error) T {
 	if err != nil {
 		panic(err)

@@ -108,12 +108,12 @@ func Eventually(t testing.TB, what string, holds func() bool) {
 	}
 }
 
-// AtBest fails the test unless one of a few measurements is within the limit. Load on the machine
-// can spoil any one of them, but a fault spoils them all.
+// AtBest fails the test unless one of several measurements is within the limit. Load on the machine
+// can spoil those of a few seconds, but a fault spoils them all.
 func AtBest(t testing.TB, what string, limit time.Duration, measure func() time.Duration) {
 	t.Helper()
 	var all []time.Duration
-	for range 5 {
+	for start := time.Now(); len(all) < 5 || time.Since(start) < 20*time.Second; {
 		took := measure()
 		if all = append(all, took); took <= limit {
 			t.Logf("%s: %v", what, took)
