@@ -14,6 +14,7 @@ import (
 	"strings"
 
 	"github.com/ringlane/ringlane/cm"
+	"github.com/ringlane/ringlane/internal/units"
 	"github.com/ringlane/ringlane/verbs"
 	"github.com/ringlane/ringlane/verbs/conformance"
 )
@@ -244,8 +245,25 @@ func (e *exam) checkPort(device string, p port) (end endpoint, fit bool) {
 			e.add(note, "mtu", end.port, fmt.Sprintf("packets carry %d bytes and could carry %d", p.MTU, p.MaxMTU),
 				fmt.Sprintf("sudo ip link set %s mtu %d  # only if every host and switch of the network takes that", netdev, p.MaxMTU+headers))
 		}
+		if slices.ContainsFunc(p.GIDs, func(g gid) bool { return g.Type == verbs.GIDTypeRoCEv2.String() }) {
+			e.checkTrafficClass(device, p.Number)
+		}
 	}
 	return end, fit
+}
+
+// checkTrafficClass can read the port's default only if someone has made its directory in configfs.
+func (e *exam) checkTrafficClass(device string, port int) {
+	const check = "class"
+	subject := fmt.Sprintf("%s/%d", device, port)
+	if class := units.Clean(os.Getenv("RINGLANE_TRAFFIC_CLASS")); class != "" {
+		e.add(ok, check, subject, "RINGLANE_TRAFFIC_CLASS is "+class)
+	} else if class := e.read(fmt.Sprintf("sys/kernel/config/rdma_cm/%s/ports/%d/default_roce_tos", device, port)); class != "" && class != "0" {
+		e.add(ok, check, subject, "the port's default traffic class is "+class)
+	} else {
+		e.add(note, check, subject, "no traffic class is set here, so packets have the port's default_roce_tos, which starts as 0",
+			"export RINGLANE_TRAFFIC_CLASS=104  # only if the fabric is lossless for one DSCP; use four times that DSCP")
+	}
 }
 
 // selfTest returns nil if the device fails.

@@ -224,6 +224,8 @@ func TestHealthyDevice(t *testing.T) {
 			t.Errorf("no %q in:\n%v", want, r)
 		}
 	}
+	r.expect(t, note, "class", "RINGLANE_TRAFFIC_CLASS=")
+	doctor(t, fakeHost(files{"sys/kernel/config/rdma_cm/mlx5_0/ports/1/default_roce_tos": "106\n"})).expect(t, ok, "class", "is 106")
 	doctor(t, fakeHost(nil), "-device", "mlx5_9").expect(t, failure, "devices", "doctor -device mlx5_0")
 }
 
@@ -248,7 +250,7 @@ func TestHostProblems(t *testing.T) {
 		{"small quota", files{"sys/fs/cgroup/pod/cpu.max": "50000 100000"}, warning, "cpu", []string{"0.5", "--cpus 2"}},
 		{"ample quota", files{"sys/fs/cgroup/pod/cpu.max": "400000 100000"}, ok, "cpu", []string{"quota of 4"}},
 		{"busy", files{"proc/loadavg": "13.10 9.00 4.00 12/300 999"}, warning, "load", []string{"busy", "13.1 on 2 cores"}},
-		{"busy no longer", files{"proc/loadavg": "13.10 9.00 4.00 1/300 999"}, ok, "load", nil},
+		{"busy no longer", files{"proc/loadavg": "13.10 9.00 4.00 1/300 999"}, note, "load", []string{"has been busy"}},
 		{"no uverbs", files{"sys/class/infiniband/mlx4_0/node_guid": "1"}, failure, "modules", []string{"mlx4_0", "modprobe ib_uverbs"}},
 		{"no RDMA driver", files{"sys/bus/pci/drivers/ice/0000:3b:00.0/vendor": "1"}, warning, "modules", []string{"0000:3b:00.0", "modprobe irdma"}},
 		{"driver not installed", files{"sys/bus/pci/drivers/mlx5_core/0000:3b:00.0/vendor": "1", "lib/modules/6.12.0/modules.dep": "kernel/fs/xfs.ko:"}, warning, "modules", []string{"linux-modules-extra", "modprobe mlx5_ib"}},

@@ -111,6 +111,8 @@ func (e *exam) checkLoad() {
 	if others := runnable - 1; average >= float64(cores) && others >= cores {
 		e.add(warning, check, "", "the host is busy: "+message+". Waits cannot spin while other tasks need the cores, so round trips gain much less over TCP",
 			"ps -eo pcpu,pid,comm --sort=-pcpu | head  # shows what is running")
+	} else if average >= float64(cores) {
+		e.add(note, check, "", "the host has been busy in the last minute: "+message, "uptime  # wait for it to fall before you measure")
 	} else {
 		e.add(ok, check, "", message)
 	}

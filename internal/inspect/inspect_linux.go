@@ -101,7 +101,7 @@ func find(pid int) (string, error) {
 	descriptors, err := os.ReadDir(dir + "fd")
 	switch {
 	case errors.Is(err, os.ErrNotExist):
-		return "", fmt.Errorf("there is no process %d: %w", pid, os.ErrProcessDone)
+		return "", fmt.Errorf("there is no process %d (pgrep NAME lists them)", pid)
 	case err != nil:
 		return "", fmt.Errorf("%w (run as the process's user or as root)", err)
 	}
