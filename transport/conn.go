@@ -104,6 +104,9 @@ type Route struct {
 	Local  netip.Addr `json:"local,omitzero"`
 	Remote netip.Addr `json:"remote,omitzero"`
 
+	// TrafficClass is this end's [Options.TrafficClass], on rdma.
+	TrafficClass uint8 `json:"traffic_class,omitzero"`
+
 	// Dir is set on shm if the two ends met in a directory and not in their
 	// network namespace: [Options.Dir], or that of a socket path.
 	Dir string `json:"dir,omitzero"`
@@ -117,7 +120,10 @@ func (c *Conn) Route() Route {
 
 func routeOf(c *connect.Conn) Route {
 	r := c.Route()
-	return Route{Link: Link(r.Kind), RingSize: r.Ring, Device: r.Device, Port: r.Port, Local: r.Local, Remote: r.Remote, Dir: r.Dir}
+	return Route{
+		Link: Link(r.Kind), RingSize: r.Ring, Dir: r.Dir,
+		Device: r.Device, Port: r.Port, Local: r.Local, Remote: r.Remote, TrafficClass: r.TrafficClass,
+	}
 }
 
 // Read reads up to len(p) bytes into p. It waits until there is at least one, and

@@ -95,8 +95,9 @@ type Options struct {
 
 	// TrafficClass is the type-of-service byte of RDMA packets, which is four
 	// times the DSCP (RINGLANE_TRAFFIC_CLASS). Set it on a fabric that is lossless
-	// for one DSCP only. The default is the host's. As with any rdma_cm connection,
-	// the dialer's value applies in both directions, and a listener's has no effect.
+	// for one DSCP only. The default is the host's. Give both ends the same value: a
+	// queue pair takes that of the end which opens it, in both directions. The dialer
+	// opens a stream's, and either end those of packages message and transfer.
 	TrafficClass uint8
 
 	// StrictOrdering turns off PCIe relaxed ordering for RDMA rings

@@ -34,15 +34,23 @@ func (cfg *PacketConfig) listenUD(ctx context.Context, address string) (datagram
 	if ip.IsMulticast() {
 		return nil, &net.AddrError{Err: "a group is joined with ListenMulticast", Addr: address}
 	}
-	return ud.Listen(ctx, local, cfg.ud())
+	config, err := cfg.ud()
+	if err != nil {
+		return nil, err
+	}
+	return ud.Listen(ctx, local, config)
 }
 
 func (cfg *PacketConfig) listenMulticastUD(ctx context.Context, group netip.AddrPort) (datagram.Link, error) {
-	return ud.ListenMulticast(ctx, group, cfg.ud())
+	config, err := cfg.ud()
+	if err != nil {
+		return nil, err
+	}
+	return ud.ListenMulticast(ctx, group, config)
 }
 
-func (cfg *PacketConfig) ud() ud.Config {
-	return ud.Config{
+func (cfg *PacketConfig) ud() (ud.Config, error) {
+	config := ud.Config{
 		Interface:      cfg.Interface,
 		HopLimit:       cmp.Or(cfg.HopLimit, 1),
 		ReadBuffer:     cmp.Or(cfg.ReadBuffer, 1<<20),
@@ -52,4 +60,6 @@ func (cfg *PacketConfig) ud() ud.Config {
 		PeerLifetime:   max(cmp.Or(cfg.PeerLifetime, 5*time.Second), 100*time.Millisecond),
 		MaxPeers:       cmp.Or(cfg.MaxPeers, 4096),
 	}
+	err := fromEnv(&config.TrafficClass, true, "RINGLANE_TRAFFIC_CLASS", parseTrafficClass)
+	return config, err
 }

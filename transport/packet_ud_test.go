@@ -87,6 +87,7 @@ func made[T interface{ Close() error }](r packetRig) func(T, error) T {
 
 // strangers sends from a bare queue pair.
 func (r packetRig) strangers() {
+	r.Setenv("RINGLANE_TRAFFIC_CLASS", "104")
 	c := r.listen()
 	channel := made[*cm.Channel](r)(cm.Open())
 	id := made[*cm.ID](r)(channel.NewID(cm.Config{PortSpace: cm.PortSpaceUDP}))
@@ -135,6 +136,9 @@ func (r packetRig) strangers() {
 	complete(0, err)
 	if got := mr.Bytes()[verbs.GRHSize:wcs[0].Len]; string(got) != "answer" || wcs[0].Imm != service.QPN {
 		r.Errorf("got %q, %+v", got, wcs[0])
+	}
+	if header, err := verbs.ParseGRH(mr.Bytes()); err != nil || header.TrafficClass != 104 {
+		r.Errorf("the answer's header is %+v, %v", header, err)
 	}
 }
 

@@ -90,6 +90,11 @@ func (g *Guest) dialRail(ctx context.Context, path Path, number uint32, config R
 			r.Close()
 		}
 	}()
+	if g.class != 0 {
+		if err := id.SetTOS(g.class); err != nil {
+			return nil, err
+		}
+	}
 	if err := id.Resolve(ctx, cm.IP(netip.AddrPortFrom(path.Local, 0)), cm.IP(netip.AddrPortFrom(path.Remote, g.host.port))); err != nil {
 		return nil, err
 	}

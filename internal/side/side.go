@@ -39,6 +39,7 @@ type Place struct {
 
 	self, other   uint64     // digests of the connection's addresses; 0 for one without a port
 	local, remote netip.Addr // rdma: the addresses that the connection's own queue pair uses
+	class         uint8      // rdma: the traffic class, or 0 for the host's
 	dir           string     // shm: a directory that both ends share, or "" in one network namespace
 }
 
@@ -60,7 +61,7 @@ func Locate(conn net.Conn) (Place, error) {
 	}
 	return Place{
 		Link: route.Link, self: digest(c.LocalAddr()), other: digest(c.RemoteAddr()),
-		local: route.Local.Unmap(), remote: route.Remote.Unmap(), dir: route.Dir,
+		local: route.Local.Unmap(), remote: route.Remote.Unmap(), class: route.TrafficClass, dir: route.Dir,
 	}, nil
 }
 

@@ -73,6 +73,7 @@ type Route struct {
 	Device        string
 	Port          int
 	Local, Remote netip.Addr
+	TrafficClass  uint8
 
 	// Dir is set on shm if the two ends met in a shared directory.
 	Dir string

@@ -3,6 +3,7 @@
 package ud
 
 import (
+	"cmp"
 	"net"
 	"sync"
 	"sync/atomic"
@@ -36,6 +37,7 @@ func (a *attachment) newHandle(path verbs.AHAttr, member *cm.ID) (*handle, error
 	if set.end {
 		return nil, net.ErrClosed
 	}
+	path.TrafficClass = cmp.Or(a.cfg.TrafficClass, path.TrafficClass)
 	ah, err := a.pd.CreateAH(path)
 	if err != nil {
 		return nil, err

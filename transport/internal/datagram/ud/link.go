@@ -37,6 +37,7 @@ type Config struct {
 	HopLimit                int
 	ReadBuffer, WriteBuffer int
 	NoPorts                 bool
+	TrafficClass            uint8 // 0 leaves the path's
 	ResolveTimeout          time.Duration
 	PeerLifetime            time.Duration
 	MaxPeers                int

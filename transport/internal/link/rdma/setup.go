@@ -239,6 +239,7 @@ func (b *builder) open(peer Hello) (*link.Lane, error) {
 		config.Slots = noteSlots
 	}
 	route := routeOf(b.id, device.Name, window)
+	route.TrafficClass = b.options.TrafficClass
 
 	b.mu.Lock()
 	defer b.mu.Unlock()
