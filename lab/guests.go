@@ -159,7 +159,9 @@ func (g *guests) boot() error {
 	cmd.Env = append(os.Environ(), "PATH="+os.Getenv("PATH")+":/usr/sbin:/sbin")
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
 	if g.once {
-		cmd.SysProcAttr.Pdeathsig = syscall.SIGTERM
+		// Linux may share the processors equally among sessions, whatever their priorities. In
+		// this one, the guests come before what the caller runs beside them at low priority.
+		cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGTERM}
 	}
 	if err := cmd.Start(); err != nil {
 		return err
