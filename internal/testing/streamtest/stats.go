@@ -31,7 +31,9 @@ func testStats(t *testing.T, l Link) {
 	_, err = b.WriteTo(io.Discard)
 	Must(t, err)
 	Equal(t, "the stalls", a.Stats().Stalls+b.Stats().Stalls, 0)
+	Equal(t, "the process's bytes written", transport.ProcessStats()[link].BytesWritten, before[link].BytesWritten+1230)
 
+	// If the host holds this up, the flood moves to TCP.
 	if l.HasRings() {
 		writing := Go(func() error { return Flood(b) })
 		Eventually(t, "a stall and a sleep", func() bool { s := b.Stats(); return s.Stalls > 0 && s.Sleeps > 0 })
@@ -47,6 +49,10 @@ func testStats(t *testing.T, l Link) {
 	Equal(t, "the open connections", after.Open, before[link].Open)
 	Equal(t, "the connections ever opened", after.Opened, before[link].Opened+2)
 	Equal(t, "the process's bytes read", after.BytesRead, before[link].BytesRead+1230)
-	Equal(t, "the process's bytes written", after.BytesWritten, before[link].BytesWritten+1230+b.Stats().BytesWritten)
+	var written uint64
+	for link, after := range transport.ProcessStats() {
+		written += after.BytesWritten - before[link].BytesWritten
+	}
+	Equal(t, "the bytes written on all links", written, 1230+b.Stats().BytesWritten)
 	Equal(t, "the process's locked memory", after.LockedBytes, before[link].LockedBytes)
 }
