@@ -13,6 +13,9 @@ import (
 const (
 	// batchSize is how much a reader copies at a time, unless one record is longer.
 	batchSize = 16 << 10
+	// copyStep keeps each call of copy under 1 MiB. From there up it bypasses the caches,
+	// and the subscriber would have to fetch its own copy back from memory.
+	copyStep = 256 << 10
 	// maxTorn is how many copies in a row may be overwritten before a reader stops
 	// chasing the oldest record, and goes to a recent one.
 	maxTorn = 3
@@ -138,7 +141,9 @@ func (r *Reader) Fill(buffer *Buffer, wanted func(topic []byte) bool) (lost uint
 // writer may have overwritten some of them meanwhile.
 func (r *Reader) copyOut(buffer *Buffer, from []byte) []byte {
 	b := buffer.sized(len(from))
-	copy(b, from)
+	for at := 0; at < len(b); at += copyStep {
+		copy(b[at:min(at+copyStep, len(b))], from[at:])
+	}
 	r.fence.Store(0) // on arm64, keeps the loads above before the one below
 	if r.header.oldest.Load() > r.at.Position {
 		r.torn++
