@@ -89,20 +89,32 @@ func NewConn(c *net.UnixConn) Conn {
 	return Conn{c, raw}
 }
 
-var wakeByte = []byte{1}
-
-// sendWake never blocks. If the socket is full, the peer has wake-ups enough, and
-// any other failure shows when the socket is read.
-func sendWake(fd uintptr) { _ = unix.Send(int(fd), wakeByte, unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL) }
-
 // Wake sends a wake-up.
 func (c Conn) Wake() { _ = c.raw.Control(sendWake) }
 
 // Serve calls woken after wake-ups arrive, until the connection ends.
+//
+// It counts their bytes, and reads them only a few at a time. Each read makes the sender's
+// socket writable anew, for which Go's poller would wake a thread in the sender's process.
 func (c Conn) Serve(woken func()) {
-	for b := make([]byte, 256); ; woken() {
-		if _, err := c.Read(b); err != nil {
-			return
+	const readAt = 8
+	var seen, queued uint32
+	poll := []unix.PollFd{{Events: unix.POLLRDHUP}}
+	news := func(fd uintptr) bool {
+		poll[0].Fd = int32(fd)
+		var err error
+		if queued, err = unix.IoctlGetUint32(int(fd), unix.SIOCINQ); err != nil || queued > seen {
+			return true
+		}
+		ended, _ := unix.Poll(poll, 0) // is interrupted only if it has found nothing
+		return ended > 0
+	}
+	for b := make([]byte, 256); c.raw.Read(news) == nil && queued > seen; woken() {
+		if seen = queued; seen >= readAt {
+			if _, err := c.Read(b); err != nil {
+				return
+			}
+			seen = 0
 		}
 	}
 }

@@ -181,3 +181,22 @@ func FuzzHandshake(f *testing.F) {
 		}
 	})
 }
+
+func TestServeMissesNoWakeUp(t *testing.T) {
+	conns := socketPair(t)
+	woken := make(chan struct{})
+	go func() {
+		defer close(woken)
+		conns[1].Serve(func() { woken <- struct{}{} })
+	}()
+	for range 1001 { // more than the socket holds, and some are left unread
+		conns[0].Wake()
+		if _, open := <-woken; !open {
+			t.Fatal("Serve ended early")
+		}
+	}
+	check(t, conns[0].Close())
+	if _, open := <-woken; open {
+		t.Error("a wake-up came that was not sent")
+	}
+}
