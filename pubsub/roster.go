@@ -15,7 +15,8 @@ import (
 const (
 	maxSubscribers = 4096
 	// A stalled publisher polls its subscribers at intervals that double from the
-	// first to the last. A subscriber that makes room does not wait to be polled.
+	// first to the last. A subscriber that makes room does not wait to be polled. On
+	// "shm" its word of that cannot be lost, so polls start at the last interval.
 	firstPoll = time.Millisecond
 	lastPoll  = 20 * time.Millisecond
 )
@@ -111,9 +112,10 @@ func (p *Publisher) needed(position uint64) bool {
 }
 
 // stall waits until nothing before need is needed, or until stop is closed. The
-// stream so far ends at end. It calls poll to ask subscribers for their progress, and
-// unlocks p.mu while it sleeps. The caller has set p.exclusive, or is Close.
-func (p *Publisher) stall(need, end uint64, poll func(), stop <-chan struct{}) {
+// stream so far ends at end. It calls poll to ask subscribers for their progress, at
+// once and again after interval, and unlocks p.mu while it sleeps. The caller has set
+// p.exclusive, or is Close.
+func (p *Publisher) stall(need, end uint64, interval time.Duration, poll func(), stop <-chan struct{}) {
 	r := &p.roster
 	if r.timer == nil {
 		r.timer = time.NewTimer(0)
@@ -122,10 +124,11 @@ func (p *Publisher) stall(need, end uint64, poll func(), stop <-chan struct{}) {
 	r.need = need
 	defer func() { r.need = 0 }()
 	longest := max(p.cfg.MaxStall/4, firstPoll)
-	for interval, last := firstPoll, p.age(); ; interval = min(2*interval, lastPoll, longest) {
+	for last := p.age(); ; interval *= 2 {
 		if poll(); !p.needed(need) {
 			return
 		}
+		interval = min(interval, lastPoll, longest)
 		r.timer.Reset(interval)
 		p.mu.Unlock()
 		select {

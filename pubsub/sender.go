@@ -164,7 +164,7 @@ func (p *sender) awaitRoom(size int) error {
 		defer p.endExclusive()
 	}
 	p.sendAll()
-	p.stall(need, p.sent, p.poll, p.closing)
+	p.stall(need, p.sent, firstPoll, p.poll, p.closing)
 	signal(p.wakeSender) // for the caller's message, since nobody is sending any more
 	return p.err
 }
@@ -319,7 +319,7 @@ func (p *sender) close(healthy bool) error {
 	}
 	err := p.flush()
 	if healthy && p.needed(p.sent) {
-		p.stall(p.sent, p.sent, func() { p.boundClose(); p.poll() }, nil)
+		p.stall(p.sent, p.sent, firstPoll, func() { p.boundClose(); p.poll() }, nil)
 	}
 	p.ended = true
 	p.mu.Unlock()

@@ -141,6 +141,7 @@ func TestShmDirectoryJoinsNetworkNamespaces(t *testing.T) {
 
 // The publisher laps its subscribers all the time, often in the middle of a message.
 func TestShmNoTornMessage(t *testing.T) {
+	t.Parallel()
 	for _, size := range []func(uint64) int{mixed, func(i uint64) int { return int(i * 7919 % 40_000) }} {
 		v := shmName(t)
 		subs := []*pubsub.Subscriber{v.subscriber(t, pubsub.SubscriberConfig{}, "t"), v.subscriber(t, pubsub.SubscriberConfig{}, "t")}
@@ -154,6 +155,7 @@ func TestShmNoTornMessage(t *testing.T) {
 }
 
 func TestShmLongestMessage(t *testing.T) {
+	t.Parallel()
 	v := shmName(t)
 	s, p := v.subscriber(t, pubsub.SubscriberConfig{}, "t"), v.publisher(t, pubsub.PublisherConfig{})
 	check(t, publish(p, 0, 1, fixed(pubsub.MaxMessageSize)))
@@ -194,6 +196,38 @@ func TestShmSubscriberBusyWithOtherLogs(t *testing.T) {
 	for _, wait := range waits {
 		wait()
 	}
+}
+
+// They are enough to nap, and take turns at being the slowest.
+func TestShmManyLosslessSubscribers(t *testing.T) {
+	const count = 5 * lap
+	v := shmName(t)
+	var subs []*pubsub.Subscriber
+	for range 8 {
+		subs = append(subs, v.subscriber(t, pubsub.SubscriberConfig{Lossless: true}, "t"))
+	}
+	p := v.publisher(t, pubsub.PublisherConfig{History: smallHistory, MaxStall: patience})
+	for _, got := range fanOut(t, p, subs, count, mixed) {
+		if got.received != count {
+			t.Errorf("%+v; %+v", got, p.Stats())
+		}
+	}
+}
+
+// Listen gives up waiting for the publisher, which then publishes before it answers.
+func TestShmPublisherThatAnswersLate(t *testing.T) {
+	t.Parallel()
+	v := shmName(t)
+	p := v.publisher(t, pubsub.PublisherConfig{})
+	var s *pubsub.Subscriber
+	check(t, p.PublishFunc("t", 5, func(b []byte) (int, error) {
+		s = v.subscriber(t, pubsub.SubscriberConfig{}, "t")
+		return copy(b, "first"), nil
+	}))
+	check(t, p.WaitForSubscribers(patient(t), 1))
+	say(t, p, "t", "second")
+	expect(t, s, "t", "first")
+	expect(t, s, "t", "second")
 }
 
 func TestShmMaxPublishers(t *testing.T) {

@@ -12,8 +12,12 @@ import (
 	"github.com/ringlane/ringlane/pubsub/internal/shmlog"
 )
 
-// helloTimeout is how long a connection may stay without asking for the log.
-const helloTimeout = 10 * time.Second
+const (
+	// helloTimeout is how long a connection may stay without asking for the log.
+	helloTimeout = 10 * time.Second
+	// maxTails bounds logWriter.tails.
+	maxTails = 64
+)
 
 // logWriter is a publisher on "shm". Publish writes each message into the log, and that
 // is all, unless a subscriber is asleep or a lossless one is a whole log behind.
@@ -27,13 +31,21 @@ type logWriter struct {
 	readers []*follower
 	conns   map[*net.UnixConn]bool // all of them, including those that have not asked yet
 	sweep   bool                   // a subscriber has died
+	tails   []pastTail             // at the latest heartbeats, oldest first; never empty
+}
+
+// pastTail is where the log ended at a time on shmlog's clock.
+type pastTail struct {
+	shmlog.Mark
+	time uint64
 }
 
 // follower is a subscriber that has been offered the log.
 type follower struct {
 	member
-	conn shmlog.Conn
-	slot *shmlog.Slot
+	conn   shmlog.Conn
+	slot   *shmlog.Slot
+	polled uint64 // its progress at a stall's last poll
 }
 
 func shmAddr(address string) net.Addr { return &net.UnixAddr{Net: "shm", Name: address} }
@@ -48,7 +60,7 @@ func startLogWriter(address string, cfg *PublisherConfig) (*Publisher, error) {
 		return nil, err
 	}
 	w := &logWriter{Publisher: p, birth: shmlog.Now(), conns: map[*net.UnixConn]bool{}}
-	p.log, p.addr = w, shmAddr(address)
+	p.log, p.addr, w.tails = w, shmAddr(address), append(make([]pastTail, 0, maxTails), pastTail{time: w.birth})
 	if w.ring, err = shmlog.Create(p.cfg.History); err != nil {
 		return nil, shmError("dial", address, err)
 	}
@@ -149,6 +161,8 @@ func (w *logWriter) offer(conn shmlog.Conn, hello shmlog.Hello) error {
 	case hello.Born < w.birth: // it wants all of our stream, and is told of what has expired
 	case hello.Replay:
 		o.Start = w.ring.Oldest()
+	case time.Duration(shmlog.Now()-hello.Born) >= offerTimeout: // its Listen has returned without us
+		o.Start = w.tailBefore(hello.Born)
 	default:
 		o.Start = w.ring.Tail()
 	}
@@ -165,6 +179,15 @@ func (w *logWriter) offer(conn shmlog.Conn, hello shmlog.Hello) error {
 	w.ring.SetReaders(len(w.readers))
 	w.workers.Go(func() { w.serve(f) })
 	return nil
+}
+
+// tailBefore returns the last tail that is known from before a time, or else the oldest known.
+func (w *logWriter) tailBefore(t uint64) shmlog.Mark {
+	i := len(w.tails) - 1
+	for i > 0 && w.tails[i].time > t {
+		i--
+	}
+	return w.tails[i].Mark
 }
 
 // serve follows a subscriber's connection until it ends.
@@ -256,24 +279,40 @@ func (w *logWriter) prepare(record, size int) error {
 	return w.err
 }
 
-// awaitReaders stalls until the lossless subscribers have read up to a position.
+// awaitReaders stalls until the lossless subscribers have read up to a position. It sleeps
+// and wakes as seldom for many of them as for one.
 func (w *logWriter) awaitReaders(need uint64) {
 	// To be woken for each step of the log would cost more than the step. If the
 	// subscriber takes long to get this far, the next poll finds the room before then.
 	tail := w.ring.Tail().Position
 	wakeAt := min(need+uint64(w.ring.Capacity()/8), tail)
 	first := true
-	w.stall(need, tail, func() {
+	w.stall(need, tail, lastPoll, func() {
 		for _, f := range w.readers {
-			if f.protected() && f.position < need {
-				if f.slot.WakeAt(wakeAt); !first {
-					f.conn.Wake() // makes it note its progress in other logs
-				}
+			if !first && f.protected() && f.position < need && f.progress == f.polled {
+				f.conn.Wake() // it seems stuck, and this makes it note its progress in other logs
 			}
+			f.polled = f.progress
 		}
 		first = false
-		w.readSlots()
+		// Only the slowest is asked for a wake-up. It may have moved on before it saw that.
+		for f := w.slowest(need); f != nil; f = w.slowest(need) {
+			f.slot.WakeAt(wakeAt)
+			if w.readSlots(); f.position < need {
+				break
+			}
+		}
 	}, w.closing)
+}
+
+// slowest returns the lossless subscriber that is furthest behind a position, if any is.
+func (w *logWriter) slowest(position uint64) (last *follower) {
+	for _, f := range w.readers {
+		if f.protected() && f.position < position {
+			last, position = f, f.position
+		}
+	}
+	return last
 }
 
 // readSlots brings the roster up to date.
@@ -295,7 +334,7 @@ func (w *logWriter) wakeSleepers() {
 func (w *logWriter) runHeartbeat() {
 	ticker := time.NewTicker(w.cfg.Heartbeat)
 	defer ticker.Stop()
-	for seen := uint64(0); ; {
+	for {
 		select {
 		case <-ticker.C:
 		case <-w.done:
@@ -304,9 +343,12 @@ func (w *logWriter) runHeartbeat() {
 		if w.ring.Beat(); !w.mu.TryLock() { // PublishFunc may hold it for long
 			continue
 		}
-		if seen != w.stats.Messages { // a subscriber may have silenced the bell
-			seen = w.stats.Messages
-			w.wakeSleepers()
+		if tail := w.ring.Tail(); tail != w.tails[len(w.tails)-1].Mark {
+			if len(w.tails) == maxTails {
+				w.tails = slices.Delete(w.tails, 0, 1)
+			}
+			w.tails = append(w.tails, pastTail{tail, shmlog.Now()})
+			w.wakeSleepers() // a subscriber may have silenced the bell
 		}
 		sweep := w.sweep
 		w.sweep = false
