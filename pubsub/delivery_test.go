@@ -93,6 +93,7 @@ func TestEverySizeAroundADatagram(t *testing.T) {
 }
 
 func TestLongestMessage(t *testing.T) {
+	t.Parallel()
 	n := &network{loss: 0.01, reorder: 0.01, seed: 1}
 	s := n.subscriber(t, pubsub.SubscriberConfig{}, "t")
 	p := n.publisher(t, "p", pubsub.PublisherConfig{})

@@ -51,32 +51,36 @@ func TestLosslessSubscriberOutlastsItsOwnTimeout(t *testing.T) {
 
 // Whatever the faults, and however the streams compete for the buffer, nothing is lost.
 func TestLosslessStreamsShareASmallBuffer(t *testing.T) {
+	t.Parallel()
 	const publishers, count = 5, 150
 	size := func(i uint64) int { return int(i * i * 7919 % 100_000 >> (i % 12)) }
 	for seed := range uint64(4) {
-		synctest.Test(t, func(t *testing.T) {
-			n := &network{loss: float64(seed) / 20, reorder: 0.1, duplicate: 0.1, seed: seed}
-			s := n.subscriber(t, pubsub.SubscriberConfig{Lossless: true, Buffer: 128 << 10}, "t")
-			var wg sync.WaitGroup
-			defer wg.Wait()
-			for i := range publishers {
-				p := n.publisher(t, name(fmt.Sprint(i)), pubsub.PublisherConfig{History: 64 << 10, MaxStall: time.Second})
-				wg.Go(func() {
-					if err := publish(p, 0, count, size); err != nil {
-						t.Error(err)
+		t.Run(fmt.Sprint(seed), func(t *testing.T) {
+			t.Parallel()
+			synctest.Test(t, func(t *testing.T) {
+				n := &network{loss: float64(seed) / 20, reorder: 0.1, duplicate: 0.1, seed: seed}
+				s := n.subscriber(t, pubsub.SubscriberConfig{Lossless: true, Buffer: 128 << 10}, "t")
+				var wg sync.WaitGroup
+				defer wg.Wait()
+				for i := range publishers {
+					p := n.publisher(t, name(fmt.Sprint(i)), pubsub.PublisherConfig{History: 64 << 10, MaxStall: time.Second})
+					wg.Go(func() {
+						if err := publish(p, 0, count, size); err != nil {
+							t.Error(err)
+						}
+					})
+				}
+				for i, next := 0, map[uint64]uint64{}; i < publishers*count; i++ {
+					m, err := s.Receive(patient(t))
+					if want := next[m.Publisher]; err != nil || m.Sequence != want || string(m.Data) != string(payload(nil, want, size(want))) {
+						t.Fatalf("seed %d: got number %d, %v; want %d", seed, m.Sequence, err, want)
 					}
-				})
-			}
-			for i, next := 0, map[uint64]uint64{}; i < publishers*count; i++ {
-				m, err := s.Receive(patient(t))
-				if want := next[m.Publisher]; err != nil || m.Sequence != want || string(m.Data) != string(payload(nil, want, size(want))) {
-					t.Fatalf("seed %d: got number %d, %v; want %d", seed, m.Sequence, err, want)
+					if next[m.Publisher]++; s.Stats().Buffered > 128<<10 {
+						t.Fatalf("%+v", s.Stats())
+					}
+					time.Sleep(20 * time.Millisecond)
 				}
-				if next[m.Publisher]++; s.Stats().Buffered > 128<<10 {
-					t.Fatalf("%+v", s.Stats())
-				}
-				time.Sleep(20 * time.Millisecond)
-			}
+			})
 		})
 	}
 }
@@ -84,6 +88,7 @@ func TestLosslessStreamsShareASmallBuffer(t *testing.T) {
 // Their histories are too short to help, so the Buffer must hold them all at once. The
 // proportions are those of two messages of 32 MiB, and 100 of 1 MiB, in the default Buffer.
 func TestLongMessagesSideBySide(t *testing.T) {
+	t.Parallel()
 	for _, c := range []struct{ publishers, size int }{{2, 2 << 20}, {100, 64 << 10}} {
 		synctest.Test(t, func(t *testing.T) {
 			n := new(network)

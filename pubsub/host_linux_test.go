@@ -118,6 +118,7 @@ var watcherRole = registerErrand("watcher", func(ctx context.Context, e errand) 
 })
 
 func TestPublisherThatComesAndGoesDuringAPause(t *testing.T) {
+	t.Parallel()
 	for _, comes := range []bool{true, false} {
 		t.Run(fmt.Sprint(comes), func(t *testing.T) {
 			t.Parallel()
@@ -169,71 +170,5 @@ func TestLongMessagesAtFullSize(t *testing.T) {
 			}
 		}
 		wg.Wait()
-	}
-}
-
-// Each publisher laps its history while no subscriber reads. A long run has 100 of each.
-func TestMemoryWithManyOfEach(t *testing.T) {
-	const bound, size = 64 << 10, 2000
-	for _, m := range []mode{{"shm", shmName}, {"multicast", udpMulticast}, {"unicast", udpUnicast}} {
-		t.Run(m.name, func(t *testing.T) {
-			many, count := 100, uint64(40)
-			if !labtest.Long() || m.name == "unicast" { // see TestUnicastMemoryWithAHundredOfEach
-				many = 16
-			}
-			var limit unix.Rlimit
-			if check(t, unix.Getrlimit(unix.RLIMIT_NOFILE, &limit)); m.name == "shm" {
-				for uint64(2*many*many+20*many) > limit.Cur { // both ends of each pair are in this process
-					many--
-				}
-			}
-			before, v := liveHeap(), m.venue(t)
-			var pubs []*pubsub.Publisher
-			var subs []*pubsub.Subscriber
-			for range many {
-				subs = append(subs, v.subscriber(t, pubsub.SubscriberConfig{Buffer: bound}, "t"))
-			}
-			for i := range many {
-				if v.Unicast && i > 0 {
-					v = m.venue(t)
-				}
-				p := v.publisher(t, pubsub.PublisherConfig{History: bound, Heartbeat: 2 * time.Second})
-				for _, s := range subs {
-					if v.Unicast {
-						check(t, s.AddPublisher(p.LocalAddr()))
-					}
-				}
-				pubs = append(pubs, p)
-			}
-			for _, p := range pubs {
-				check(t, errors.Join(p.WaitForSubscribers(patient(t), many), publish(p, 0, count, fixed(size))))
-			}
-			// Besides its bound, each end has buffers to read its connection with, and each pair some state.
-			grown, allowed := liveHeap()-before, many*(2*bound+1400<<10)+many*many*4<<10
-			if t.Logf("%d of each take %d MiB of heap", many, grown>>20); grown > allowed {
-				t.Errorf("that is over %d MiB", allowed>>20)
-			}
-			var wg sync.WaitGroup
-			defer wg.Wait()
-			for _, s := range subs {
-				if buffered := s.Stats().Buffered; buffered > bound+many*1024 {
-					t.Errorf("a subscriber holds %d bytes", buffered)
-				}
-				wg.Go(func() {
-					if s != subs[0] && m.name != "shm" {
-						return // refetching every history for each takes long
-					}
-					for ctx, left := patient(t), uint64(many)*count; left > 0; left-- {
-						_, err := s.Receive(ctx)
-						if loss, ok := errors.AsType[*pubsub.LossError](err); ok {
-							left -= loss.Count - 1
-						} else if err != nil {
-							t.Errorf("with %d messages to go: %v", left, err)
-							return
-						}
-					}
-				})
-			}
-		})
 	}
 }

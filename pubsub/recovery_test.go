@@ -42,6 +42,7 @@ func (n *network) threeSubscribers(t *testing.T) (subs []*pubsub.Subscriber) {
 }
 
 func TestLossReorderingAndDuplication(t *testing.T) {
+	t.Parallel()
 	const count = 100_000
 	n := &network{loss: 0.05, reorder: 0.05, duplicate: 0.05, seed: 3}
 	subs, p := n.threeSubscribers(t), n.publisher(t, "p", pubsub.PublisherConfig{})
@@ -58,6 +59,7 @@ func TestLossReorderingAndDuplication(t *testing.T) {
 }
 
 func TestShortHistory(t *testing.T) {
+	t.Parallel()
 	const count = 30_000
 	for seed := range uint64(3) {
 		n := &network{loss: 0.05, reorder: 0.05, duplicate: 0.05, seed: seed}
@@ -88,12 +90,14 @@ func TestLostLastMessage(t *testing.T) {
 }
 
 func TestCloseLingersForRepairs(t *testing.T) {
-	n := new(network)
-	s, p := n.subscriber(t, pubsub.SubscriberConfig{}, "t"), n.publisher(t, "p", pubsub.PublisherConfig{Linger: 2 * time.Second})
-	n.setDrop(func(d wire.Datagram) bool { return fresh(d) || d.Kind == wire.Status && d.Flags&wire.Closing == 0 })
-	check(t, p.Publish("t", []byte("goodbye")))
-	check(t, p.Close())
-	expect(t, s, "t", "goodbye")
+	synctest.Test(t, func(t *testing.T) {
+		n := new(network)
+		s, p := n.subscriber(t, pubsub.SubscriberConfig{}, "t"), n.publisher(t, "p", pubsub.PublisherConfig{Linger: 2 * time.Second})
+		n.setDrop(func(d wire.Datagram) bool { return fresh(d) || d.Kind == wire.Status && d.Flags&wire.Closing == 0 })
+		check(t, p.Publish("t", []byte("goodbye")))
+		check(t, p.Close())
+		expect(t, s, "t", "goodbye")
+	})
 }
 
 func TestCloseWithoutLingerReportsTheLoss(t *testing.T) {
@@ -232,32 +236,37 @@ func TestStuckRequestsDelayNoReport(t *testing.T) {
 }
 
 func TestSilentPublisher(t *testing.T) {
-	n := new(network)
-	s, c := n.subscriber(t, pubsub.SubscriberConfig{Timeout: time.Second}, "t"), n.node("p", false)
-	inject(t, c, forge(1, 0, "before"), group)
-	expect(t, s, "t", "before")
-	expectLoss(t, s, 1, 0, pubsub.Silent)
-	// After a partition the stream goes on where it was.
-	inject(t, c, forge(1, 0, "before"), group)
-	inject(t, c, forge(1, 1, "after"), group)
-	expect(t, s, "t", "after")
+	synctest.Test(t, func(t *testing.T) {
+		n := new(network)
+		s, c := n.subscriber(t, pubsub.SubscriberConfig{Timeout: time.Second}, "t"), n.node("p", false)
+		inject(t, c, forge(1, 0, "before"), group)
+		expect(t, s, "t", "before")
+		expectLoss(t, s, 1, 0, pubsub.Silent)
+		// After a partition the stream goes on where it was.
+		inject(t, c, forge(1, 0, "before"), group)
+		inject(t, c, forge(1, 1, "after"), group)
+		expect(t, s, "t", "after")
+	})
 }
 
 func TestNoWayBack(t *testing.T) {
-	n := new(network)
-	s := n.subscriber(t, pubsub.SubscriberConfig{Timeout: time.Second}, "t")
-	p := n.publisher(t, "p", pubsub.PublisherConfig{Heartbeat: 10 * time.Millisecond})
-	n.setDrop(func(d wire.Datagram) bool { return d.Kind == wire.Nak || fresh(d) && d.Sequence == 0 })
-	say(t, p, "t", "lost")
-	say(t, p, "t", "held")
-	expectLoss(t, s, 0, 1, pubsub.Unanswered)
-	expect(t, s, "t", "held")
-	if s.Stats().Requests == 0 {
-		t.Error("no repair was asked for")
-	}
+	synctest.Test(t, func(t *testing.T) {
+		n := new(network)
+		s := n.subscriber(t, pubsub.SubscriberConfig{Timeout: time.Second}, "t")
+		p := n.publisher(t, "p", pubsub.PublisherConfig{Heartbeat: 10 * time.Millisecond})
+		n.setDrop(func(d wire.Datagram) bool { return d.Kind == wire.Nak || fresh(d) && d.Sequence == 0 })
+		say(t, p, "t", "lost")
+		say(t, p, "t", "held")
+		expectLoss(t, s, 0, 1, pubsub.Unanswered)
+		expect(t, s, "t", "held")
+		if s.Stats().Requests == 0 {
+			t.Error("no repair was asked for")
+		}
+	})
 }
 
 func TestSlowSubscriber(t *testing.T) {
+	t.Parallel()
 	const count, buffer = 50_000, 256 << 10
 	n := new(network)
 	slow := n.subscriber(t, pubsub.SubscriberConfig{Buffer: buffer}, "t")
@@ -293,6 +302,7 @@ func TestSlowSubscriberGetsWhatTheHistoryStillHolds(t *testing.T) {
 
 // Repairs must outpace a paced publisher, or a subscriber that fell behind would stay behind.
 func TestCatchingUpWithAPacedPublisher(t *testing.T) {
+	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		const count, size = 12_000, 1000
 		n := new(network)
@@ -320,6 +330,7 @@ func TestMessageLongerThanTheBuffer(t *testing.T) {
 // Whatever the faults and however small the buffers, each message is delivered
 // intact or counted as lost, and all memory comes back.
 func TestEveryMessageIsAccountedFor(t *testing.T) {
+	t.Parallel()
 	size := func(i uint64) int { return int(i * i * 7919 % 9000 >> (i % 8)) }
 	for seed := range uint64(12) {
 		n := &network{loss: float64(seed%4) / 10, reorder: 0.2, duplicate: 0.1, seed: seed}

@@ -7,6 +7,7 @@ import (
 	"net"
 	"slices"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -38,11 +39,12 @@ const quickInLab = 4
 
 func TestSuite(t *testing.T) {
 	leaktest.Check(t)
+	var wg sync.WaitGroup // these mostly wait, so more run at once than t.Parallel would allow
+	defer wg.Wait()
 	for _, m := range hostModes {
-		t.Run(m.name, func(t *testing.T) {
+		wg.Go(func() {
 			for _, c := range suite {
-				t.Run(c.name, func(t *testing.T) {
-					t.Parallel()
+				t.Run(m.name+"/"+c.name, func(t *testing.T) {
 					v := m.venue(t)
 					if v.Network != "shm" {
 						v.Loss = 0.05

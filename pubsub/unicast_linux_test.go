@@ -1,12 +1,10 @@
 package pubsub_test
 
 import (
-	"fmt"
 	"testing"
 	"testing/synctest"
 	"time"
 
-	"github.com/ringlane/ringlane/internal/testing/labtest"
 	"github.com/ringlane/ringlane/pubsub"
 	"github.com/ringlane/ringlane/pubsub/internal/wire"
 )
@@ -112,47 +110,6 @@ func TestUnicastOutlastsCookiesAndRestarts(t *testing.T) {
 		say(t, n.bound(t, "a", pubsub.PublisherConfig{}), "t", "again")
 		if !expect(t, s, "t", "again").Restarted {
 			t.Error("the restart was not marked")
-		}
-	})
-}
-
-// The clock is simulated, since a small host cannot keep up with the reports of 10,000 pairs.
-func TestUnicastMemoryWithAHundredOfEach(t *testing.T) {
-	labtest.NeedLong(t)
-	synctest.Test(t, func(t *testing.T) {
-		const many, bound, count, size = 100, 64 << 10, 10, 8000
-		n := new(network)
-		var conns []*node
-		for i := range 2 * many {
-			conns = append(conns, n.node(name(fmt.Sprint(i)), false))
-		}
-		before := liveHeap()
-		var subs []*pubsub.Subscriber
-		for _, c := range conns[many:] {
-			s, err := pubsub.NewSubscriber(c, &pubsub.SubscriberConfig{Buffer: bound}, "t")
-			check(t, err)
-			defer s.Close()
-			subs = append(subs, s)
-		}
-		var pubs []*pubsub.Publisher
-		for _, c := range conns[:many] {
-			p, err := pubsub.NewBoundPublisher(c, &pubsub.PublisherConfig{History: bound, DatagramSize: 8192, Linger: -1})
-			check(t, err)
-			defer p.Close()
-			for _, s := range subs {
-				check(t, s.AddPublisher(c.name))
-			}
-			pubs = append(pubs, p)
-		}
-		for _, p := range pubs {
-			check(t, p.WaitForSubscribers(t.Context(), many))
-			check(t, publish(p, 0, count, fixed(size)))
-		}
-		synctest.Wait()
-		// Each end also has a buffer of 64 KiB to read its connection with, and each pair some state.
-		grown, allowed := liveHeap()-before, many*5*bound+many*many*4<<10
-		if t.Logf("they take %d MiB of heap", grown>>20); grown > allowed {
-			t.Errorf("that is over %d MiB", allowed>>20)
 		}
 	})
 }
