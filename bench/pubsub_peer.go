@@ -33,6 +33,8 @@ const (
 	peerCommand = "pubsub-peer"
 	// inPlaceFrom is the size from which messages are built in place.
 	inPlaceFrom = 4096
+	// burstEvery is how often a paced publisher sends the messages that have become due.
+	burstEvery = time.Millisecond
 )
 
 // A peer has none of the flags of the other commands, and is started only by bench itself.
@@ -164,10 +166,8 @@ func (p *pubsubPeer) lead(duration time.Duration) error {
 			times.Record(now - last)
 			last = now
 		case p.pace > 0:
-			// Go's timers take a millisecond, so a fast pace comes in bursts.
 			if due := time.Duration(float64(sent+1) / float64(p.pace) * float64(time.Second)); due > last {
-				time.Sleep(due - time.Since(start))
-				last = time.Since(start)
+				last = sleepUntil(start, (due + burstEvery - 1).Truncate(burstEvery))
 			}
 		case len(p.message) >= inPlaceFrom || sent%256 == 0:
 			last = time.Since(start)
@@ -178,6 +178,18 @@ func (p *pubsubPeer) lead(duration time.Duration) error {
 	}
 	fmt.Println(sent, int64(times.Quantile(0.5)), int64(times.Quantile(0.99)), int64(times.Quantile(0.999)), int64(times.Max()))
 	return nil
+}
+
+// sleepUntil sleeps until a time since start, and returns the time since start. It goes around Go's
+// scheduler, since time.Sleep takes several times the CPU time of the burst that is being measured.
+func sleepUntil(start time.Time, due time.Duration) time.Duration {
+	for {
+		now := time.Since(start)
+		if now >= due {
+			return now
+		}
+		rawSleep(due - now)
+	}
 }
 
 func (p *pubsubPeer) follow() error {
