@@ -77,11 +77,11 @@ func OrZero[T ~int | ~int64](parse func(string) (T, error)) func(string) (T, err
 // Env stores the value of an environment variable in *p. It leaves *p alone if the variable is
 // unset or empty, or cannot be read. An error begins with the variable's name.
 func Env[T any](p *T, name string, parse func(string) (T, error)) error {
-	text := Clean(os.Getenv(name))
-	if text == "" {
+	text := os.Getenv(name)
+	if text == "" || Clean(text) == "" {
 		return nil
 	}
-	if err := Into(p, parse)(text); err != nil {
+	if err := Into(p, parse)(Clean(text)); err != nil {
 		return fmt.Errorf("%s: %w", name, err)
 	}
 	return nil

@@ -22,7 +22,7 @@ import (
 type acceptor struct {
 	*Settings
 	conn   *Conn
-	socket *acceptedSocket
+	socket acceptedSocket
 	offer  *offer
 	id     uint64
 	secret link.Secret
@@ -31,13 +31,15 @@ type acceptor struct {
 	serving  sync.Mutex                // held while a lane is set up
 	settleBy time.Time                 // zero unless the dialer was greeted at once
 	talkedAt atomic.Pointer[time.Time] // when the dialer's first bytes were noticed
-	decided  chan struct{}             // closed when a request has been granted, or refused for good
-	decide   func()
+	// decided is closed when a request has been granted, or refused for good. It is nil
+	// unless the dialer was greeted at once, since nobody waits for a later one.
+	decided chan struct{}
+	decide  sync.Once
 }
 
 // An acceptedSocket puts the greeting in front of the program's first write.
 type acceptedSocket struct {
-	*socket
+	socket
 	greeting []byte // what is left to send of it; the stream writes one call at a time
 }
 
@@ -47,8 +49,12 @@ func (s *acceptedSocket) Write(p []byte) (int, error) {
 	if len(s.greeting) == 0 || len(p) == 0 {
 		return s.socket.Write(p)
 	}
-	n, err := s.WriteBuffers(&net.Buffers{p})
-	return int(n), err
+	if len(p) > cap(s.greeting)-len(s.greeting) {
+		n, err := s.WriteBuffers(&net.Buffers{p})
+		return int(n), err
+	}
+	n, err := s.socket.Write(append(s.greeting, p...))
+	return s.wrote(n), err
 }
 
 func (s *acceptedSocket) WriteBuffers(v *net.Buffers) (int64, error) {
@@ -57,16 +63,22 @@ func (s *acceptedSocket) WriteBuffers(v *net.Buffers) (int64, error) {
 	}
 	all := append(net.Buffers{s.greeting}, *v...)
 	n, err := s.socket.WriteBuffers(&all)
-	ours := min(int(n), len(s.greeting))
-	s.greeting = s.greeting[ours:]
-	return n - int64(ours), err
+	return int64(s.wrote(int(n))), err
+}
+
+// wrote returns how many of the n bytes that the socket took were the program's.
+func (s *acceptedSocket) wrote(n int) int {
+	ours := min(n, len(s.greeting))
+	if s.greeting = s.greeting[ours:]; len(s.greeting) == 0 {
+		s.greeting = nil
+	}
+	return n - ours
 }
 
 // greet makes a connection whose dialer may ask for lanes. It sends the greeting
 // now if atOnce is set, and otherwise in front of the program's first write.
-func (l *Listener) greet(c *Conn, sock *socket, o *offer, atOnce bool) *acceptor {
-	a := &acceptor{Settings: l.Settings, conn: c, socket: &acceptedSocket{socket: sock}, offer: o, decided: make(chan struct{})}
-	a.decide = sync.OnceFunc(func() { close(a.decided) })
+func (l *Listener) greet(c *Conn, sock socket, o *offer, atOnce bool) *acceptor {
+	a := &acceptor{Settings: l.Settings, conn: c, socket: acceptedSocket{socket: sock}, offer: o}
 	var random [8 + len(a.secret)]byte
 	_, _ = rand.Read(random[:]) // never fails
 	a.id, a.secret = wire.Uint64(random[:]), link.Secret(random[8:])
@@ -75,9 +87,9 @@ func (l *Listener) greet(c *Conn, sock *socket, o *offer, atOnce bool) *acceptor
 	g.addresses = append([]netip.Addr{addrPort(c.Local).Addr()}, o.fabric...)
 	a.socket.greeting = g.encode()
 	c.role = a
-	c.Stream = stream.New(a.socket, stream.Config{MaxLoan: l.maxLoan(), Lost: c.lost})
+	c.Stream = stream.New(&a.socket, l.maxLoan(), a)
 	if atOnce {
-		a.settleBy = c.Opened.Add(l.HandshakeTimeout)
+		a.decided, a.settleBy = make(chan struct{}), c.Opened.Add(l.HandshakeTimeout)
 		c.account.graceUntil = a.settleBy
 	}
 	acceptors.Lock()
@@ -112,10 +124,16 @@ func (a *acceptor) serve(r link.Request) {
 		a.conn.mu.Unlock()
 	}
 	// After a refusal on shm, the dialer goes on to rdma.
-	if err == nil || route.Kind == link.RDMA || a.offer.flags&offersRDMA == 0 {
-		a.decide()
+	if a.decided != nil && (err == nil || route.Kind == link.RDMA || a.offer.flags&offersRDMA == 0) {
+		a.decide.Do(func() { close(a.decided) })
 	}
 }
+
+// Busy and Bulk do nothing, since only the dialer asks for lanes.
+func (a *acceptor) Busy() {}
+func (a *acceptor) Bulk() {}
+
+func (a *acceptor) Lost(kind link.Kind, cause error) { a.conn.lost(kind, cause) }
 
 var errOffPath = reason.New(reason.Disabled, "the request came to an address that is neither the connection's nor on the fabric")
 

@@ -67,7 +67,7 @@ func newConn(socket *net.TCPConn) *Conn {
 // plainConn returns a connection that stays on its socket.
 func plainConn(tcp *net.TCPConn, s *Settings) *Conn {
 	c := newConn(tcp)
-	c.Stream = stream.New(newSocket(tcp), stream.Config{MaxLoan: s.maxLoan()})
+	c.Stream = stream.New(new(newSocket(tcp)), s.maxLoan(), nil)
 	return c
 }
 
@@ -83,6 +83,11 @@ func (c *Conn) OwnSocket() {
 	if c.role != nil {
 		c.role.ownSocket()
 	}
+}
+
+func (c *Conn) hasTraffic() bool {
+	counts := c.Counts()
+	return counts.Read+counts.Written > 0
 }
 
 // IsClosed reports whether Close has been called.

@@ -43,6 +43,7 @@ type target struct {
 	eager, wait bool
 	putOff      Failures // why it is not eager, if the listener is known
 	saved       callersOptions
+	earlier     *target // of the same dial
 }
 
 var (
@@ -79,11 +80,11 @@ func (s *Settings) newTarget(to netip.AddrPort) *target {
 }
 
 // mark decides how eager the dial is, and marks its socket if a fast link is possible.
-func (t *target) mark(raw syscall.RawConn, d *net.Dialer) {
+func (t *target) mark(fd uintptr, d *net.Dialer) {
 	callerHadIt := d.Control != nil || d.ControlContext != nil
 	if d.MultipathTCP() {
 		t.ruledOut = t.obstacles(errMultipath)
-	} else if callerHadIt && !t.ruledOut.all() && isSteered(raw) {
+	} else if callerHadIt && !t.ruledOut.all() && isSteered(fd) {
 		t.ruledOut = t.obstacles(errSteered)
 	}
 	if t.ruledOut.all() {
@@ -98,8 +99,12 @@ func (t *target) mark(raw syscall.RawConn, d *net.Dialer) {
 			key.listener = t.listener.serial
 		}
 	}
-	t.history = histories.get(key)
-	if t.eager, t.wait, t.putOff = t.history.plan(time.Now()); t.fixed() {
+	now := time.Now()
+	if t.history = histories.get(key); !t.fixed() && t.history.isPlain(now) {
+		t.ruledOut.fill(errPlain)
+		return
+	}
+	if t.eager, t.wait, t.putOff = t.history.plan(now); t.fixed() {
 		t.eager, t.wait = true, t.wait || t.required() || !t.history.isSilent()
 	}
 	m := markedLater
@@ -107,7 +112,7 @@ func (t *target) mark(raw syscall.RawConn, d *net.Dialer) {
 		m = markedEager
 	}
 	var err error
-	if t.saved, err = setMarks(raw, t.to.Addr(), m, callerHadIt); err != nil {
+	if t.saved, err = setMarks(fd, t.to.Addr(), m, callerHadIt); err != nil {
 		t.ruledOut.fill(err)
 	}
 }
@@ -174,20 +179,18 @@ func Dial(ctx context.Context, s *Settings, d *net.Dialer, address string) (*Con
 // dialMarked makes the TCP connection. Package net resolves the name, orders
 // the addresses and races their families; each socket is only marked on its way.
 func dialMarked(ctx context.Context, s *Settings, d *net.Dialer, address string) (*net.TCPConn, *target, error) {
-	var mu sync.Mutex
-	var targets []*target
+	var tried targets
 	marking := *d
 	marking.Control, marking.ControlContext = nil, func(ctx context.Context, network, address string, raw syscall.RawConn) error {
 		if err := callersControl(ctx, d, network, address, raw); err != nil {
 			return err
 		}
-		_ = raw.Control(lanes.Opened) // the socket is open
 		t := s.newTarget(destination(network, address))
-		t.mark(raw, d)
-		mu.Lock()
-		defer mu.Unlock()
-		targets = append(targets, t)
-		return nil
+		tried.add(t)
+		return raw.Control(func(fd uintptr) {
+			lanes.Opened(fd)
+			t.mark(fd, d)
+		})
 	}
 	c, err := marking.DialContext(ctx, s.TCP, address)
 	// The last try is for lanes that another dial has shed since this one failed.
@@ -195,28 +198,41 @@ func dialMarked(ctx context.Context, s *Settings, d *net.Dialer, address string)
 		freed = lanes.Shed()
 		c, err = marking.DialContext(ctx, s.TCP, address)
 	}
-	mu.Lock()
-	defer mu.Unlock()
-	if len(targets) == 0 {
-		return nil, nil, err
-	}
-	t := targets[len(targets)-1]
 	if err != nil {
-		return nil, t, err
+		return nil, tried.last(netip.Addr{}), err
 	}
 	tcp, _ := c.(*net.TCPConn)
 	remote, _ := tcp.RemoteAddr().(*net.TCPAddr)
-	for _, tried := range targets { // package net may have tried one address twice; the last try counts
-		if tried.to.Addr().WithZone("") == addrPort(remote).Addr().WithZone("") {
-			t = tried
+	return tcp, tried.last(addrPort(remote).Addr()), nil
+}
+
+// targets lists the addresses that one dial has tried, perhaps two at a time.
+type targets struct {
+	mu     sync.Mutex
+	newest *target
+}
+
+func (l *targets) add(t *target) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	t.earlier, l.newest = l.newest, t
+}
+
+// last returns the last try at an address, or else the last of all, which may be nil.
+func (l *targets) last(at netip.Addr) *target {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for t := l.newest; t != nil; t = t.earlier {
+		if t.to.Addr().WithZone("") == at.WithZone("") {
+			return t
 		}
 	}
-	return tcp, t, nil
+	return l.newest
 }
 
 func (t *target) newDialer(tcp *net.TCPConn) *dialer {
-	d := &dialer{target: t, conn: newConn(tcp), first: make(chan struct{}), expected: t.eager}
-	d.socket = &dialedSocket{socket: newSocket(tcp), saved: t.saved, opened: d.opened}
+	d := &dialer{target: t, conn: newConn(tcp), expected: t.eager}
+	d.socket.socket, d.socket.dialer = newSocket(tcp), d
 	d.socket.marked.Store(true)
 	c := d.conn
 	c.Dialed, c.role, c.failures = true, d, t.ruledOut
@@ -226,8 +242,9 @@ func (t *target) newDialer(tcp *net.TCPConn) *dialer {
 		}
 	}
 	c.failures.fill(errNoGreeting)
-	c.Stream = stream.New(d.socket, stream.Config{MaxLoan: t.maxLoan(), Busy: d.busy, Bulk: d.bulk, Lost: d.lost})
+	c.Stream = stream.New(&d.socket, t.maxLoan(), d)
 	if t.eager {
+		d.first = make(chan struct{})
 		d.socket.due = min(greetingWait+greetingTrips*d.socket.roundTrip(), max(t.HandshakeTimeout, greetingWait))
 		c.account.graceUntil = c.Opened.Add(t.HandshakeTimeout)
 		d.joinProcess()

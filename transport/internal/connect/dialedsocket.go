@@ -17,13 +17,11 @@ import (
 // A dialedSocket is a marked dialer's socket. It takes the marks off once the
 // handshake cannot need them any more, and removes the greeting if one comes.
 type dialedSocket struct {
-	*socket
-	saved  callersOptions
+	socket
+	dialer *dialer
 	marked atomic.Bool
 	// due is how long an eager dialer allows for its greeting, and 0 for another.
 	due time.Duration
-	// opened is called once, with the greeting or with nil, when the first bytes or the end have come.
-	opened func(greeting []byte)
 
 	state atomic.Uint32
 	mu    sync.Mutex
@@ -44,7 +42,7 @@ const (
 // marks from the first data, so that waits until a byte has been written or read.
 func (s *dialedSocket) unmark() {
 	if s.marked.Load() && s.marked.Swap(false) {
-		_ = s.raw.Control(s.saved.restore) // a closed socket needs nothing
+		_ = s.raw.Control(s.dialer.saved.restore) // a closed socket needs nothing
 	}
 }
 
@@ -66,44 +64,55 @@ func (s *dialedSocket) stopWatching() {
 
 // lookAtFirst reports whether it is known what the socket began with. It never waits.
 func (s *dialedSocket) lookAtFirst() bool {
-	if s.state.Load() != awaitingFirst {
-		return true
+	if s.state.Load() == awaitingFirst {
+		if closed := s.raw.Control(func(fd uintptr) { s.lookAt(fd) }); closed != nil {
+			s.conclude(func() uint32 { s.err = closed; return holdsError })
+		}
 	}
+	return s.state.Load() != awaitingFirst
+}
+
+func (s *dialedSocket) lookAt(fd uintptr) bool {
+	s.conclude(func() uint32 { return s.takeGreeting(fd) })
+	return s.state.Load() != awaitingFirst
+}
+
+// conclude tells the dialer, once, what find has found at the start of the socket.
+func (s *dialedSocket) conclude(find func() (state uint32)) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.state.Load() != awaitingFirst {
-		return true
+		return
 	}
-	state := s.takeGreeting()
+	state := find()
 	if state == awaitingFirst {
-		return false
+		return
 	}
 	s.watch.Stop()
 	s.unmark()
-	if state == sawGreeting {
-		s.opened(s.part)
-	} else {
-		s.opened(nil)
+	if state != sawGreeting {
+		s.part = nil
 	}
+	s.dialer.opened(s.part)
 	s.part = nil
 	s.state.Store(state)
-	return true
 }
 
-func (s *dialedSocket) takeGreeting() (state uint32) {
+func (s *dialedSocket) takeGreeting(fd uintptr) (state uint32) {
 	var n int
 	var err error
 	if s.part == nil {
 		var prefix [greetingPrefix]byte
-		n, err = s.receive(prefix[:], unix.MSG_PEEK)
+		n, err = receiveNow(fd, prefix[:], unix.MSG_PEEK)
 		if size := greetingLength(prefix[:n]); size > 0 {
 			s.part = make([]byte, 0, size)
 		} else if n > 0 {
+			s.dialer.history.answeredPlainly()
 			return sawNoGreeting
 		}
 	}
 	if s.part != nil {
-		n, err = s.receive(s.part[len(s.part):cap(s.part)], 0)
+		n, err = receiveNow(fd, s.part[len(s.part):cap(s.part)], 0)
 		if s.part = s.part[:len(s.part)+n]; len(s.part) == cap(s.part) {
 			return sawGreeting
 		}
@@ -133,7 +142,7 @@ func (s *dialedSocket) awaitFirst() error {
 	if s.state.Load() != awaitingFirst {
 		return nil
 	}
-	return s.raw.Read(func(uintptr) bool { return s.lookAtFirst() })
+	return s.raw.Read(s.lookAt)
 }
 
 func (s *dialedSocket) Read(p []byte) (int, error) {

@@ -45,8 +45,8 @@ const (
 type dialer struct {
 	*target
 	conn   *Conn
-	socket *dialedSocket
-	first  chan struct{} // closed once it is known whether there is a greeting
+	socket dialedSocket
+	first  chan struct{} // for an eager dialer; closed once it is known whether there is a greeting
 
 	mu       sync.Mutex
 	greeting *greeting
@@ -77,7 +77,9 @@ var (
 
 // opened follows the socket's first bytes. It runs under the socket's lock, so it must be brief.
 func (d *dialer) opened(b []byte) {
-	defer close(d.first)
+	if d.eager {
+		defer close(d.first)
+	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if b == nil {
@@ -90,9 +92,8 @@ func (d *dialer) opened(b []byte) {
 	}
 	d.greeting = g
 	short := d.history.greeted(g, time.Since(d.conn.Opened) < d.socket.due)
-	counts := d.conn.Counts()
 	switch {
-	case d.FixedLink && !d.required() && g.flags&laneForLife == 0 && counts.Read+counts.Written > 0:
+	case d.FixedLink && !d.required() && g.flags&laneForLife == 0 && d.conn.hasTraffic():
 		d.giveUp(errTooLate)
 	case short && !d.eager && !d.isFixed():
 		d.setFailures(errShort)
@@ -157,8 +158,8 @@ func (d *dialer) start(urgent bool, ready <-chan struct{}) {
 	go d.run(ctx, link.Claim{ID: d.greeting.id, Busy: urgent, Fixed: d.isFixed()}, ready)
 }
 
-// busy is the stream's report that a lane would pay.
-func (d *dialer) busy() {
+// Busy is the stream's report that a lane would pay.
+func (d *dialer) Busy() {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if time.Now().After(d.notBefore) {
@@ -166,8 +167,8 @@ func (d *dialer) busy() {
 	}
 }
 
-// bulk is the stream's report that its rings are too small. A larger ring is a new lane.
-func (d *dialer) bulk() {
+// Bulk is the stream's report that its rings are too small. A larger ring is a new lane.
+func (d *dialer) Bulk() {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	l := d.conn.Lane()
@@ -185,8 +186,8 @@ func (d *dialer) bulk() {
 	}
 }
 
-// lost follows the loss of a lane.
-func (d *dialer) lost(kind link.Kind, cause error) {
+// Lost follows the loss of a lane.
+func (d *dialer) Lost(kind link.Kind, cause error) {
 	d.conn.lost(kind, cause)
 	if cause == errOutgrown {
 		return
@@ -248,8 +249,8 @@ func (d *dialer) run(ctx context.Context, claim link.Claim, ready <-chan struct{
 // attempt tries shm and then rdma.
 func (d *dialer) attempt(ctx context.Context, claim link.Claim) (Failures, outcome) {
 	failures := d.ruledOut
-	if isSteered(d.socket.raw) {
-		failures.fill(errSteered)
+	if err := checkSteering(d.socket.raw); err != nil {
+		failures.fill(err)
 		return failures, impossible
 	}
 	if err := d.conn.Refusal(); err != nil {

@@ -139,8 +139,8 @@ func vetForSHM(ctx context.Context, d *net.Dialer, from, to netip.AddrPort) erro
 	}
 	var verdict error
 	_, _ = (&net.Dialer{Control: func(network, address string, raw syscall.RawConn) error {
-		if verdict = callersControl(ctx, d, network, address, raw); verdict == nil && isSteered(raw) {
-			verdict = errSteered
+		if verdict = callersControl(ctx, d, network, address, raw); verdict == nil {
+			verdict = checkSteering(raw)
 		}
 		return errResolved
 	}}).Dial("tcp", to.String())

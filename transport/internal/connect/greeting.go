@@ -32,6 +32,8 @@ const (
 	greetingHeader  = 64
 	maxGreeting     = 512
 	maxAddresses    = 16
+	// shortWrite is the spare room after an encoded greeting. A first write that fits there needs no vector.
+	shortWrite = 176
 )
 
 type greetingFlags uint8
@@ -48,7 +50,7 @@ var wire = binary.LittleEndian
 
 func (g *greeting) encode() []byte {
 	size := greetingHeader + 16*len(g.addresses)
-	b := wire.AppendUint16(append(make([]byte, 0, size), greetingMagic...), uint16(size))
+	b := wire.AppendUint16(append(make([]byte, 0, size+shortWrite), greetingMagic...), uint16(size))
 	b = wire.AppendUint64(append(b, greetingVersion, byte(g.flags)), g.id)
 	b = wire.AppendUint16(append(append(b, g.secret[:]...), g.name[:]...), g.port)
 	b = append(b, byte(len(g.addresses)), 0)

@@ -107,8 +107,8 @@ func TestOpeningBytes(t *testing.T) {
 
 // markedClient makes the marks by hand, and returns the listener's end and its greeting.
 func markedClient(t *testing.T, l *Listener) (net.Conn, *Conn, *greeting) {
-	d := net.Dialer{Control: func(_, _ string, raw syscall.RawConn) error {
-		_, err := setMarks(raw, l.address.Addr(), markedEager, false)
+	d := net.Dialer{Control: func(_, _ string, raw syscall.RawConn) (err error) {
+		_ = raw.Control(func(fd uintptr) { _, err = setMarks(fd, l.address.Addr(), markedEager, false) })
 		return err
 	}}
 	client := must(d.Dial("tcp", l.address.String()))

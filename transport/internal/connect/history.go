@@ -5,6 +5,7 @@ package connect
 import (
 	"net/netip"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/ringlane/ringlane/transport/internal/hostnet"
@@ -23,6 +24,11 @@ const (
 	// silenceMemory is how long dials do not wait at an address that sent no
 	// greeting, or one that led nowhere.
 	silenceMemory = time.Minute
+	// After manyPlain connections in a row that a server has answered with no greeting, dials to it
+	// go unmarked for plainMemory. So frequent dials cost little more than package net's, and a
+	// Ringlane server that takes over the address is noticed in that time.
+	manyPlain   = 16
+	plainMemory = 100 * time.Millisecond
 	// fullMemory is how long only busy connections try for a lane after a budget was found spent.
 	fullMemory = time.Second
 	// routeMemory is how long the answer to a route lookup is used.
@@ -90,6 +96,9 @@ type history struct {
 	shorts  int
 	lastUse time.Time
 
+	plains     int
+	plainUntil time.Time
+
 	silentUntil time.Time // no greeting is to be expected at once
 	slowUntil   time.Time // one will come, but is not worth waiting for
 	alwaysWait  time.Time // until when the listener is known to take no plain TCP
@@ -143,6 +152,7 @@ func (h *history) plan(now time.Time) (eager, wait bool, why Failures) {
 func (h *history) greeted(g *greeting, timely bool) (short bool) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
+	h.plains, h.plainUntil = 0, time.Time{}
 	switch {
 	case g.flags&laneForLife != 0:
 		h.alwaysWait = time.Now().Add(silenceMemory)
@@ -155,6 +165,23 @@ func (h *history) greeted(g *greeting, timely bool) (short bool) {
 		h.slowUntil = time.Time{}
 	}
 	return h.shorts >= manyShort
+}
+
+var errPlain = reason.New(reason.Peer, "%w: the server has just answered many connections without a greeting (it needs transport.Listen or transport.Wrap with a fast link, no proxy in between, and a path that keeps the TTL and DSCP marks)", syscall.ECONNREFUSED)
+
+// answeredPlainly notes that a server's first bytes were not a greeting.
+func (h *history) answeredPlainly() {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.plains = min(h.plains+1, manyPlain); h.plains == manyPlain {
+		h.plainUntil = time.Now().Add(plainMemory)
+	}
+}
+
+func (h *history) isPlain(now time.Time) bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return now.Before(h.plainUntil)
 }
 
 // remember sets one of the history's times to the end of the memory of a silence.

@@ -35,86 +35,86 @@ const (
 // ipOptions names the socket options of one IP version.
 type ipOptions struct{ level, hops, class, handshakeHops, receiveClass, packetOptions int }
 
-func optionsFor(ip netip.Addr) ipOptions {
-	// Linux keeps the handshake's hop limit in the multicast option, which TCP has no use for.
+// Linux keeps the handshake's hop limit in the multicast option, which TCP has no use for.
+var (
+	ipv4Options = ipOptions{unix.IPPROTO_IP, unix.IP_TTL, unix.IP_TOS, unix.IP_MULTICAST_TTL, unix.IP_RECVTOS, unix.IP_PKTOPTIONS}
+	ipv6Options = ipOptions{unix.IPPROTO_IPV6, unix.IPV6_UNICAST_HOPS, unix.IPV6_TCLASS, unix.IPV6_MULTICAST_HOPS, unix.IPV6_RECVTCLASS, unix.IPV6_2292PKTOPTIONS}
+)
+
+func optionsFor(ip netip.Addr) *ipOptions {
 	if ip.Unmap().Is4() {
-		return ipOptions{unix.IPPROTO_IP, unix.IP_TTL, unix.IP_TOS, unix.IP_MULTICAST_TTL, unix.IP_RECVTOS, unix.IP_PKTOPTIONS}
+		return &ipv4Options
 	}
-	return ipOptions{unix.IPPROTO_IPV6, unix.IPV6_UNICAST_HOPS, unix.IPV6_TCLASS, unix.IPV6_MULTICAST_HOPS, unix.IPV6_RECVTCLASS, unix.IPV6_2292PKTOPTIONS}
+	return &ipv6Options
 }
 
 // callersOptions holds what the marks have replaced on a dialer's socket.
 type callersOptions struct {
-	ipOptions
-	class, priority int
+	*ipOptions
+	class, priority int32
 }
 
 var errOwnHops = reason.New(reason.Unsupported, "%w: Dialer.Control sets the hop limit, which Ringlane needs as a mark (leave it unset)", errors.ErrUnsupported)
 
 // setMarks marks a socket before it connects. If the caller has had it, it may have options of theirs.
-func setMarks(raw syscall.RawConn, to netip.Addr, m mark, callerHadIt bool) (saved callersOptions, err error) {
-	o, dscp := optionsFor(to), dscpLater
-	if saved.ipOptions = o; m == markedEager {
+func setMarks(fd uintptr, to netip.Addr, m mark, callerHadIt bool) (callersOptions, error) {
+	o, dscp := optionsFor(to), int32(dscpLater)
+	if m == markedEager {
 		dscp = dscpEager
 	}
-	if closed := raw.Control(func(socket uintptr) {
-		fd := int(socket)
-		if callerHadIt {
-			if hasOwnHops(fd, o) {
-				err = errOwnHops
-				return
-			}
-			saved.class, _ = unix.GetsockoptInt(fd, o.level, o.class)
-			saved.priority, _ = unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_PRIORITY)
+	saved := callersOptions{ipOptions: o}
+	if callerHadIt {
+		if hasOwnHops(fd, o) {
+			return saved, errOwnHops
 		}
-		if err = unix.SetsockoptInt(fd, o.level, o.hops, markedHops); err == nil {
-			err = saved.setClass(fd, dscp<<ecnBits)
-		}
-		if err != nil {
-			saved.restore(socket)
-			err = reason.New(reason.Unsupported, "mark the socket: %w (this kernel cannot set a socket's hop limit and DSCP)", err)
-		}
-	}); closed != nil {
-		return saved, closed
+		saved.class, saved.priority = intOption(fd, o.level, o.class), intOption(fd, unix.SOL_SOCKET, unix.SO_PRIORITY)
 	}
-	return saved, err
+	err := setIntOption(fd, o.level, o.hops, markedHops)
+	if err == nil {
+		err = saved.setClass(fd, dscp<<ecnBits)
+	}
+	if err != nil {
+		saved.restore(fd)
+		return saved, reason.New(reason.Unsupported, "mark the socket: %w (this kernel cannot set a socket's hop limit and DSCP)", err)
+	}
+	return saved, nil
 }
 
 // hasOwnHops reports whether the socket's hop limit differs from the system's.
 // A server that checks it would drop a marked handshake.
-func hasOwnHops(fd int, o ipOptions) bool {
-	before, _ := unix.GetsockoptInt(fd, o.level, o.hops)
-	_ = unix.SetsockoptInt(fd, o.level, o.hops, -1)
-	if system, _ := unix.GetsockoptInt(fd, o.level, o.hops); system == before {
+func hasOwnHops(fd uintptr, o *ipOptions) bool {
+	before := intOption(fd, o.level, o.hops)
+	_ = setIntOption(fd, o.level, o.hops, -1)
+	if intOption(fd, o.level, o.hops) == before {
 		return false
 	}
-	_ = unix.SetsockoptInt(fd, o.level, o.hops, before)
+	_ = setIntOption(fd, o.level, o.hops, before)
 	return true
 }
 
 // setClass sets the traffic class, and then the priority, which IP_TOS overwrites.
-func (c *callersOptions) setClass(fd, class int) error {
-	err := unix.SetsockoptInt(fd, c.level, c.ipOptions.class, class)
+func (c *callersOptions) setClass(fd uintptr, class int32) error {
+	err := setIntOption(fd, c.level, c.ipOptions.class, class)
 	if c.priority != 0 {
-		_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_PRIORITY, c.priority) // the caller could set it
+		_ = setIntOption(fd, unix.SOL_SOCKET, unix.SO_PRIORITY, c.priority) // the caller could set it
 	}
 	return err
 }
 
-func (c *callersOptions) restore(socket uintptr) {
-	_ = unix.SetsockoptInt(int(socket), c.level, c.hops, -1)
-	_ = c.setClass(int(socket), c.class)
+func (c *callersOptions) restore(fd uintptr) {
+	_ = setIntOption(fd, c.level, c.hops, -1)
+	_ = c.setClass(fd, c.class)
 }
 
 // readMark returns the mark that an accepted socket's handshake came with.
-func readMark(socket uintptr, from netip.Addr) mark {
-	fd, o := int(socket), optionsFor(from)
-	if hops, _ := unix.GetsockoptInt(fd, o.level, o.handshakeHops); hops < leastHops || hops > markedHops {
+func readMark(fd uintptr, from netip.Addr) mark {
+	o := optionsFor(from)
+	if hops := intOption(fd, o.level, o.handshakeHops); hops < leastHops || hops > markedHops {
 		return unmarked
 	}
-	_ = unix.SetsockoptInt(fd, o.level, o.receiveClass, 1) // a failure shows as no message
+	_ = setIntOption(fd, o.level, o.receiveClass, 1) // a failure shows as no message
 	var b [128]byte
-	for rest := socketOption(socket, o.level, o.packetOptions, b[:]); len(rest) >= unix.SizeofCmsghdr; {
+	for rest := socketOption(fd, o.level, o.packetOptions, b[:]); len(rest) >= unix.SizeofCmsghdr; {
 		header, data, more, err := unix.ParseOneSocketControlMessage(rest)
 		if rest = more; err != nil {
 			break
@@ -135,11 +135,16 @@ func readMark(socket uintptr, from netip.Addr) mark {
 var errSteered = reason.New(reason.Unsupported, "%w: the socket is steered by a mark or bound to a device, which only TCP obeys (leave those unset in Dialer.Control)", errors.ErrUnsupported)
 
 // isSteered reports whether routing treats the socket specially. That can be set from outside, as by ip vrf exec.
-func isSteered(raw syscall.RawConn) (steered bool) {
-	_ = raw.Control(func(fd uintptr) {
-		mark, _ := unix.GetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_MARK)
-		device, _ := unix.GetsockoptString(int(fd), unix.SOL_SOCKET, unix.SO_BINDTODEVICE)
-		steered = mark != 0 || device != ""
+func isSteered(fd uintptr) bool {
+	device, _ := unix.GetsockoptString(int(fd), unix.SOL_SOCKET, unix.SO_BINDTODEVICE)
+	return device != "" || intOption(fd, unix.SOL_SOCKET, unix.SO_MARK) != 0
+}
+
+func checkSteering(raw syscall.RawConn) (err error) {
+	_ = raw.Control(func(fd uintptr) { // a closed socket fails elsewhere
+		if isSteered(fd) {
+			err = errSteered
+		}
 	})
-	return steered
+	return err
 }

@@ -234,7 +234,7 @@ func (l *Listener) adopt(tcp *net.TCPConn) *Conn {
 		lanes.Opened(fd)
 		if m = readMark(fd, from); m != unmarked && l.reflects {
 			o := optionsFor(from)
-			_ = unix.SetsockoptInt(int(fd), o.level, o.class, 0)
+			_ = setIntOption(fd, o.level, o.class, 0)
 		}
 	})
 	atOnce := l.required()

@@ -13,9 +13,9 @@ type socket struct {
 	raw syscall.RawConn
 }
 
-func newSocket(c *net.TCPConn) *socket {
+func newSocket(c *net.TCPConn) socket {
 	raw, _ := c.SyscallConn() // fails only for a zero TCPConn
-	return &socket{TCPConn: c, raw: raw}
+	return socket{TCPConn: c, raw: raw}
 }
 
 func (s *socket) WriteBuffers(v *net.Buffers) (int64, error) { return v.WriteTo(s.TCPConn) }

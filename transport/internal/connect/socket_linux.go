@@ -1,8 +1,6 @@
 package connect
 
 import (
-	"io"
-	"os"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -10,22 +8,11 @@ import (
 	"github.com/ringlane/ringlane/transport/internal/watch"
 )
 
-func (s *socket) TryRead(p []byte) (int, error) { return s.receive(p, 0) }
-
-// receive reads without waiting, and returns 0 and no error if there is nothing.
-func (s *socket) receive(p []byte, flags int) (n int, err error) {
-	if closed := s.raw.Control(func(fd uintptr) { n, err = receiveNow(fd, p, flags) }); closed != nil {
+func (s *socket) TryRead(p []byte) (n int, err error) {
+	if closed := s.raw.Control(func(fd uintptr) { n, err = receiveNow(fd, p, 0) }); closed != nil {
 		return 0, closed
 	}
-	switch {
-	case err == unix.EAGAIN:
-		return 0, nil
-	case err != nil:
-		return 0, os.NewSyscallError("read", err)
-	case n == 0:
-		return 0, io.EOF
-	}
-	return n, nil
+	return n, err
 }
 
 func (s *socket) Watch(f func()) (stop func(), err error) {

@@ -16,7 +16,7 @@ import (
 // which may be nil, at the end of Close.
 func NewBare(raw *link.Lane, t Terms, closed func()) (*Stream, *Lane) {
 	socket := &noSocket{closed: closed}
-	s := New(socket, Config{MaxLoan: raw.Ring / 2})
+	s := New(socket, raw.Ring/2, nil)
 	t.Fixed = true
 	socket.lane = s.newLane(raw, t)
 	socket.lane.bare = true

@@ -35,7 +35,7 @@ func (s *Stream) Fill(r io.Reader, left func() int64) (n int, writeErr, readErr 
 	if err := s.checkWrite(); err != nil {
 		return 0, err, nil
 	}
-	if size := min(4*minBuffer, s.config.MaxLoan); len(out.buffer) < size {
+	if size := min(4*minBuffer, s.maxLoan); len(out.buffer) < size {
 		out.buffer = make([]byte, size)
 	}
 	if n, readErr = r.Read(out.buffer); n > 0 {
@@ -158,7 +158,7 @@ func (s *Stream) Inspect(limit int, wait bool, f func(ready []byte, end error) i
 	}
 	var ready []byte
 	if have > 0 {
-		ready = s.lend(min(have, limit, s.config.MaxLoan))
+		ready = s.lend(min(have, limit, s.maxLoan))
 	}
 	var n int
 	s.export(func() { n = f(ready, readError(end)) })

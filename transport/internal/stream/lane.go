@@ -109,7 +109,10 @@ func (s *Stream) attach(l *Lane) (*Lane, error) {
 		s.unfreed++
 		s.in.arrivals, s.out.arrivals = append(s.in.arrivals, l), append(s.out.arrivals, l)
 		s.kind.Store(uint32(l.Kind))
-		s.hadLane.Store(true)
+		if !s.hadLane.Load() {
+			s.out.wake = make(chan struct{}, 1)
+			s.hadLane.Store(true)
+		}
 		if l.shared != nil && s.linger == 0 {
 			l.shared.ResetOnDeath(true)
 		}
@@ -297,8 +300,8 @@ func (s *Stream) wentDown(l *Lane) {
 	}
 	s.notify(&s.in.side)
 	s.notify(&s.out.side)
-	if moved && s.config.Lost != nil {
-		s.config.Lost(l.Kind, l.cause)
+	if moved && s.owner != nil {
+		s.owner.Lost(l.Kind, l.cause)
 	}
 }
 

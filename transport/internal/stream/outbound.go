@@ -36,7 +36,7 @@ type outbound struct {
 	refusal   error                  // what the next write gets, after the peer's reset
 	finError  error
 	drained   chan struct{} // closed for Close once every byte is with the peer or the kernel
-	wake      chan struct{} // signalled with each reason to stop
+	wake      chan struct{} // made with the first lane, and signalled with each reason to stop
 
 	vector, unwritten net.Buffers // kept here so that a vectored write allocates nothing
 

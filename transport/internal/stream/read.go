@@ -267,7 +267,7 @@ func (s *Stream) consume(n int) {
 		return
 	}
 	in.held = in.held[n:]
-	if len(in.held) == 0 && len(in.buffer) > max(2*s.config.MaxLoan, minBuffer) {
+	if len(in.held) == 0 && len(in.buffer) > max(2*s.maxLoan, minBuffer) {
 		in.held, in.buffer = nil, nil
 	}
 	in.heldLen.Store(int64(len(in.held)))
@@ -327,7 +327,7 @@ func (s *Stream) checkLoan(n int) error {
 	switch {
 	case n < 0:
 		return bufio.ErrNegativeCount
-	case n > s.config.MaxLoan:
+	case n > s.maxLoan:
 		return bufio.ErrBufferFull
 	}
 	return nil

@@ -124,7 +124,7 @@ func clock() time.Duration { return time.Since(origin) }
 
 // worked counts a call that moved n bytes on the socket.
 func (s *Stream) worked(n int) {
-	if s.config.Busy == nil {
+	if s.owner == nil {
 		return
 	}
 	units := int64(1 + n/unitBytes)
@@ -135,7 +135,7 @@ func (s *Stream) worked(n int) {
 	if total >= busyWork {
 		s.load.units.Store(0)
 		if clock()-time.Duration(s.load.since.Load()) <= busyWithin {
-			s.config.Busy()
+			s.owner.Busy()
 		}
 	}
 }

@@ -34,24 +34,23 @@ const (
 	stopDormant                    // upkeep has stopped, and the next call restarts it
 )
 
-// Config describes a stream. The functions may be nil, and must not block.
-type Config struct {
-	// MaxLoan is the most that Reserve and Peek lend.
-	MaxLoan int
+// An Owner gets a stream its lanes. Its methods must not block.
+type Owner interface {
 	// Busy is called when the traffic on the socket is worth a lane.
-	Busy func()
+	Busy()
 	// Bulk is called when the traffic on a lane is worth larger rings.
-	Bulk func()
+	Bulk()
 	// Lost is called when the stream has left a lane and carries on on its socket.
-	Lost func(kind link.Kind, cause error)
+	Lost(kind link.Kind, cause error)
 }
 
 // A Stream is one end of a connection. Its methods may be called concurrently.
 type Stream struct {
-	config Config
-	socket Socket
-	in     inbound
-	out    outbound
+	owner   Owner // or nil
+	maxLoan int
+	socket  Socket
+	in      inbound
+	out     outbound
 
 	kind     atomic.Uint32         // the link.Kind in use, or the last one after the end
 	hadLane  atomic.Bool           // so that a reset must not pass for an end
@@ -95,20 +94,11 @@ type side struct {
 	stalls, sleeps atomic.Uint64
 }
 
-// New returns a stream on a socket, which it takes over.
-func New(socket Socket, c Config) *Stream {
-	s := &Stream{config: c, socket: socket, linger: -1}
-	s.out.wake = make(chan struct{}, 1)
-	for direction, d := range [...]*side{link.In: &s.in.side, link.Out: &s.out.side} {
-		d.direction = link.Direction(direction)
-		d.deadline.changed = func(expired bool) {
-			if expired {
-				s.halt(d, stopExpired)
-			} else {
-				d.stop.And(^stopExpired)
-			}
-		}
-	}
+// New returns a stream on a socket, which it takes over. Reserve and Peek lend at
+// most maxLoan bytes. The owner may be nil.
+func New(socket Socket, maxLoan int, owner Owner) *Stream {
+	s := &Stream{owner: owner, maxLoan: maxLoan, socket: socket, linger: -1}
+	s.in.direction, s.out.direction = link.In, link.Out
 	return s
 }
 
@@ -125,7 +115,9 @@ func (s *Stream) halt(d *side, reason uint32) (before uint32) {
 		_ = s.socket.SetReadDeadline(longAgo)
 	} else {
 		_ = s.socket.SetWriteDeadline(longAgo)
-		signal(s.out.wake)
+		if s.hadLane.Load() {
+			signal(s.out.wake)
+		}
 	}
 	return before
 }
@@ -238,13 +230,13 @@ func (d *side) endLoan() {
 }
 
 // SetReadDeadline is as for [net.Conn].
-func (s *Stream) SetReadDeadline(t time.Time) error { return s.in.deadline.set(t) }
+func (s *Stream) SetReadDeadline(t time.Time) error { return s.setDeadline(&s.in.side, t) }
 
 // SetWriteDeadline is as for [net.Conn].
-func (s *Stream) SetWriteDeadline(t time.Time) error { return s.out.deadline.set(t) }
+func (s *Stream) SetWriteDeadline(t time.Time) error { return s.setDeadline(&s.out.side, t) }
 
 // MaxLoan returns the most that Reserve and Peek lend.
-func (s *Stream) MaxLoan() int { return s.config.MaxLoan }
+func (s *Stream) MaxLoan() int { return s.maxLoan }
 
 // Link returns the link in use or, once either end has closed, the last one.
 func (s *Stream) Link() link.Kind { return link.Kind(s.kind.Load()) }

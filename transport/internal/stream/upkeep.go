@@ -112,8 +112,8 @@ func (l *Lane) tick() {
 	if trim {
 		s.trim(l)
 	}
-	if bulk && s.config.Bulk != nil {
-		s.config.Bulk()
+	if bulk && s.owner != nil {
+		s.owner.Bulk()
 	}
 }
 

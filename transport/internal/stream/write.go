@@ -293,7 +293,7 @@ func (s *Stream) Reserve(n int) ([]byte, error) {
 		return nil, err
 	}
 	if len(out.buffer) < n || out.buffer == nil {
-		out.buffer = make([]byte, min(max(2*n, minBuffer), s.config.MaxLoan))
+		out.buffer = make([]byte, min(max(2*n, minBuffer), s.maxLoan))
 	}
 	out.lent = out.buffer[:n:n]
 	return out.lent, nil

@@ -38,7 +38,7 @@ func newEnd(w *world, i int) *end {
 	// TCP would take this much with no reader. The margin is for resume records.
 	e.writesFirst = e.total < 2*w.buffer-128 && w.oneIn(3)
 	e.socket = &socket{w: w, end: e}
-	e.stream = stream.New(e.socket, stream.Config{MaxLoan: w.ring / pick(w, 1, 2, 2)})
+	e.stream = stream.New(e.socket, w.ring/pick(w, 1, 2, 2), nil)
 	return e
 }
 
