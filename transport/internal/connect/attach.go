@@ -81,7 +81,9 @@ func (s *Settings) laneOptions(fixed bool) link.Options {
 }
 
 func termsOf(t *lanes.Ticket, l *link.Lane, fixed bool) stream.Terms {
-	t.Reduce(costOf(l.Kind, l.Ring))
+	if t.Reduce(costOf(l.Kind, l.Ring)); fixed {
+		t.Keep()
+	}
 	return stream.Terms{Fixed: fixed, Stopped: t.Stopped, Freed: t.Freed}
 }
 

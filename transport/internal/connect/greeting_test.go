@@ -181,3 +181,38 @@ func TestOnlyBothMarksCount(t *testing.T) {
 		}
 	}
 }
+
+// Dials to a server that never greets go unmarked for a moment, and a greeting ends that.
+func TestPlainServerIsDialedUnmarked(t *testing.T) {
+	leaktest.Check(t)
+	ln := listenTCP()
+	defer ln.Close()
+	visit := func(answer []byte) (m mark) {
+		conn := must(Dial(t.Context(), testSettings(), new(net.Dialer), ln.Addr().String()))
+		server := must(ln.AcceptTCP())
+		defer func() { _, _ = conn.Close(), server.Close() }()
+		_ = newSocket(server).raw.Control(func(fd uintptr) { m = readMark(fd, netip.MustParseAddr("127.0.0.1")) })
+		if m == unmarked {
+			answer = nil
+		}
+		must(server.Write(append(answer, 'x')))
+		must(conn.Read(make([]byte, 1)))
+		return m
+	}
+	markedRun := func(answer []byte) (n int) {
+		for n < 100*manyPlain && visit(answer) != unmarked {
+			n++
+		}
+		return n
+	}
+	if n := markedRun(nil); n < manyPlain || n == 100*manyPlain {
+		t.Errorf("the first unmarked dial came after %d marked ones", n)
+	}
+	time.Sleep(plainMemory)
+	if visit(sampleGreeting().encode()) == unmarked {
+		t.Error("dials are not marked again")
+	}
+	if n := markedRun(nil); n < manyPlain {
+		t.Errorf("after a greeting only %d dials were marked", n)
+	}
+}

@@ -158,7 +158,7 @@ var descriptorLimit atomic.Int64
 // Opened takes note of the program's newest socket. If its number shows that
 // descriptors are running out, lanes give theirs up before any call fails.
 func Opened(fd uintptr) {
-	if limit := descriptorLimit.Load(); limit > 0 && int64(fd) > limit/4*3 && Used().Descriptors > 0 {
+	if limit := descriptorLimit.Load(); limit > 0 && int64(fd) > limit/4*3 && sheddable() > 0 {
 		go shedHeld()
 	}
 }

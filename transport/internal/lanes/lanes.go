@@ -43,12 +43,14 @@ type Ticket struct {
 	// Guarded by ledger.
 	cost   link.Cost // what has not been returned
 	holder Holder
+	kept   bool // the lane is for life
 }
 
 var ledger = struct {
 	sync.Mutex
 	used      link.Cost
 	evictable map[*Ticket]struct{}
+	kept      int64     // descriptors of lanes that are for life
 	evictors  int       // calls of Take that are making room
 	searched  time.Time // when a search last found no idle lane
 }{evictable: map[*Ticket]struct{}{}}
@@ -180,15 +182,22 @@ const shedWithin = time.Second
 // Shed gives up the lanes that hold a descriptor and can do without, and reports
 // whether a descriptor came free. The program needs them more.
 func Shed() bool {
-	most := Used().Descriptors
+	most := sheddable()
 	for until := time.Now().Add(shedWithin); !shedHeld(); time.Sleep(time.Millisecond) {
-		held := Used().Descriptors
+		held := sheddable()
 		if held < most || held == 0 || time.Now().After(until) {
 			return held < most
 		}
 		most = held
 	}
 	return true
+}
+
+// sheddable returns the descriptors of the lanes that can leave, or are being set up.
+func sheddable() int64 {
+	ledger.Lock()
+	defer ledger.Unlock()
+	return ledger.used.Descriptors - ledger.kept
 }
 
 // shedHeld evicts the lanes that are attached now, and reports whether there was one.
@@ -216,6 +225,14 @@ func (t *Ticket) Hold(h Holder) {
 	if t.cost.Locked > 0 || t.cost.Descriptors > 0 { // it has not stopped yet
 		t.holder, ledger.evictable[t] = h, struct{}{}
 	}
+}
+
+// Keep says that the ticket's lane is for life, so that nobody waits for it to leave.
+func (t *Ticket) Keep() {
+	ledger.Lock()
+	defer ledger.Unlock()
+	t.kept = true
+	ledger.kept += t.cost.Descriptors
 }
 
 // Stopped returns the pinned memory and the descriptors.
@@ -248,6 +265,9 @@ func (t *Ticket) Reduce(actual link.Cost) {
 }
 
 func (t *Ticket) giveBack(c link.Cost) {
+	if t.kept {
+		ledger.kept -= c.Descriptors
+	}
 	t.cost, ledger.used = add(t.cost, c, -1), add(ledger.used, c, -1)
 }
 
