@@ -110,7 +110,7 @@ func TestDefaultRun(t *testing.T) {
 }
 
 func TestEveryTest(t *testing.T) {
-	const streams = "latency,rate,bulk,messages,http,dial,idle,crowd,beside-tcp,beside-timer"
+	const streams = "latency,rate,bulk,messages,http,dial,idle,burst,lag,crowd,beside-tcp,beside-timer"
 	measure(t, streams, "shm,net-tcp", "-conns 3 -size 1001")
 	measure(t, "rest", "shm", "-conns 1 -size 1MiB")
 	measure(t, "messages", "shm", "-size 1MiB")

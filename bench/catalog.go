@@ -66,6 +66,8 @@ var tests = []test{
 	{name: results.CPUTest, about: "CPU time of round trips at fixed rates", size: 64, paced: true, paces: []int{100, 1000, 2000, 5000, 7000, 10000, 15000, 20000, 30000, 50000}, duration: 500 * time.Millisecond, driver: driver{latencyClient, streamServer(echo)}},
 	{name: "idle", about: "CPU and memory of idle connections, each used once", size: 64, conns: []int{1000, 10000}, duration: 2 * time.Second, driver: driver{idleClient(0), streamServer(echo)}},
 	{name: "rest", about: "the same, after each has moved 10 MiB", size: 8 << 10, conns: []int{32}, duration: 10 * time.Second, driver: driver{idleClient(10 << 20), streamServer(echo)}},
+	{name: "burst", about: "the same, in light use after each has fetched the size", size: 1 << 20, conns: []int{300}, duration: 10 * time.Second, driver: driver{burstClient, fetchServer}},
+	{name: "lag", about: "the same, for streams of the size each second that are read a second late", size: 40 << 10, conns: []int{500}, duration: 15 * time.Second, driver: driver{lagClient, fetchServer}},
 	{name: "crowd", about: "round trips on one connection among idle ones", size: 64, conns: []int{1, 10000}, driver: driver{crowdClient, streamServer(echo)}},
 	{name: "beside-tcp", about: "plain TCP round trips in processes that are busy on the link", size: 64, conns: []int{1, 8}, duration: time.Second, driver: driver{bystanderClient(tcpBystander), streamServer(echo)}},
 	{name: "beside-timer", about: "a 1 ms sleep in such a process", size: 64, conns: []int{1, 8}, duration: time.Second, driver: driver{bystanderClient(timerBystander), streamServer(echo)}},

@@ -4,6 +4,7 @@ package main
 
 import (
 	"context"
+	"io"
 	"time"
 )
 
@@ -19,30 +20,42 @@ func (t *trial) useEach(conns []stream, volume int, out, in []byte) error {
 	return nil
 }
 
+// withMemory runs f with the trial's connections, and records what they then add to both ends' memory.
+// It then reads the bytes that f has left unread on each.
+func (t *trial) withMemory(unread int, f func([]stream) error) error {
+	client0, server0, err := t.usage(opMemory)
+	if err != nil {
+		return err
+	}
+	return t.withConns(func(conns []stream) error {
+		if err := f(conns); err != nil {
+			return err
+		}
+		client1, server1, err := t.usage(opMemory)
+		t.sample.Memory = float64(max(client1.Memory-client0.Memory+server1.Memory-server0.Memory, 0))
+		for _, c := range conns {
+			if err == nil {
+				_, err = io.CopyN(io.Discard, c, int64(unread))
+			}
+		}
+		return err
+	})
+}
+
 // idleClient measures connections that have moved a volume of bytes and then rest.
 func idleClient(volume int) func(*trial) error {
 	return func(t *trial) error {
 		out, in := payload(t.Size), payload(t.Size)
-		client0, server0, err := t.usage(opMemory)
-		if err != nil {
-			return err
-		}
-		return t.withConns(func(conns []stream) error {
+		return t.withMemory(0, func(conns []stream) error {
 			if err := t.useEach(conns, volume, out, in); err != nil {
 				return err
 			}
 			t.sleep(min(t.duration/4, 500*time.Millisecond)) // for the last spinner to park
-			err := t.account(func() (time.Duration, error) {
+			return t.account(func() (time.Duration, error) {
 				start := time.Now()
 				t.sleep(t.duration)
 				return time.Since(start), context.Cause(t.ctx)
 			})
-			if err != nil {
-				return err
-			}
-			client1, server1, err := t.usage(opMemory)
-			t.sample.Memory = float64(max(client1.Memory-client0.Memory+server1.Memory-server0.Memory, 0))
-			return err
 		})
 	}
 }
