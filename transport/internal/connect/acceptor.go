@@ -90,7 +90,7 @@ func (l *Listener) greet(c *Conn, sock socket, o *offer, atOnce bool) *acceptor 
 	c.Stream = stream.New(&a.socket, l.maxLoan(), a)
 	if atOnce {
 		a.decided, a.settleBy = make(chan struct{}), c.Opened.Add(l.HandshakeTimeout)
-		c.account.graceUntil = a.settleBy
+		c.account.graceUntil = c.Opened.Add(l.grace())
 	}
 	acceptors.Lock()
 	acceptors.byID[a.id] = a

@@ -246,7 +246,7 @@ func (t *target) newDialer(tcp *net.TCPConn) *dialer {
 	if t.eager {
 		d.first = make(chan struct{})
 		d.socket.due = min(greetingWait+greetingTrips*d.socket.roundTrip(), max(t.HandshakeTimeout, greetingWait))
-		c.account.graceUntil = c.Opened.Add(t.HandshakeTimeout)
+		c.account.graceUntil = c.Opened.Add(t.grace())
 		d.joinProcess()
 	}
 	return d

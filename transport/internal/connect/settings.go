@@ -52,6 +52,14 @@ func (s *Settings) required() bool { return !s.Allowed[link.TCP] }
 // fixed reports whether a lane, once attached, is for life.
 func (s *Settings) fixed() bool { return s.FixedLink || s.required() }
 
+// grace is for how long a connection that awaits its first lane does not count as being on TCP.
+func (s *Settings) grace() time.Duration {
+	if s.required() { // the program never sees it there
+		return 24 * time.Hour
+	}
+	return s.HandshakeTimeout
+}
+
 func (s *Settings) maxLoan() int {
 	if s.RingSize != 0 {
 		return s.RingSize / 2
