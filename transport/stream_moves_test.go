@@ -66,6 +66,17 @@ func TestStreamWriteBeforeRead(t *testing.T) {
 			st.Must(t, errors.Join(first.Wait(t), second.Wait(t)))
 			st.Equal(t, "the link", st.LinkOf(a), l.Name)
 		})
+		t.Run("HeldAndNobodyReads", func(t *testing.T) {
+			l.Options.FixedLink = true
+			a, b := l.Pair(t)
+			for seed, idle := range []time.Duration{0, 400 * time.Millisecond} {
+				time.Sleep(idle) // the reader's timer stops
+				st.Must(t, st.Go(func() error { _, err := a.Write(st.Bytes(seed, socketful)); return err }).Wait(t))
+				_, err := st.ReadPattern(b, seed, socketful)
+				st.Must(t, err)
+			}
+			st.Equal(t, "the link", st.LinkOf(a), l.Name)
+		})
 	})
 }
 

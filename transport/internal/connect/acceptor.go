@@ -171,7 +171,7 @@ func (a *acceptor) grant(r link.Request, route link.Route) error {
 		ticket.Cancel()
 		return err
 	}
-	return a.conn.attach(lane, ticket, claim)
+	return a.attach(a.conn, lane, ticket, claim)
 }
 
 func (a *acceptor) takesRDMAAt(ip netip.Addr) bool {

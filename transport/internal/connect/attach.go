@@ -80,16 +80,17 @@ func (s *Settings) laneOptions(fixed bool) link.Options {
 	return o
 }
 
-func termsOf(t *lanes.Ticket, l *link.Lane, fixed bool) stream.Terms {
+func (s *Settings) termsOf(t *lanes.Ticket, l *link.Lane, fixed bool) stream.Terms {
 	if t.Reduce(costOf(l.Kind, l.Ring)); fixed {
 		t.Keep()
 	}
-	return stream.Terms{Fixed: fixed, Stopped: t.Stopped, Freed: t.Freed}
+	// A user who sets the ring's size has chosen how much is buffered.
+	return stream.Terms{Fixed: fixed, Spills: fixed && s.RingSize == 0, Stopped: t.Stopped, Freed: t.Freed}
 }
 
 // attach gives the connection a lane that has been paid for.
-func (c *Conn) attach(raw *link.Lane, t *lanes.Ticket, claim link.Claim) error {
-	l, err := c.Attach(raw, termsOf(t, raw, claim.Fixed))
+func (s *Settings) attach(c *Conn, raw *link.Lane, t *lanes.Ticket, claim link.Claim) error {
+	l, err := c.Attach(raw, s.termsOf(t, raw, claim.Fixed))
 	if err != nil {
 		return err
 	}

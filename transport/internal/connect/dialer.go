@@ -330,7 +330,7 @@ func (d *dialer) request(ctx context.Context, kind link.Kind, claim link.Claim, 
 	d.mu.Lock()
 	d.since, d.path = time.Now(), lane.Remote
 	d.mu.Unlock()
-	return d.conn.attach(lane, ticket, claim)
+	return d.attach(d.conn, lane, ticket, claim)
 }
 
 func (s *Settings) attemptTimeout() time.Duration {

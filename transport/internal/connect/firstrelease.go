@@ -24,9 +24,9 @@ import (
 
 // This file makes connections of the lanes that package legacy sets up.
 
-func bareSHM(c legacy.SHMConn, t *lanes.Ticket) *Conn {
+func (s *Settings) bareSHM(c legacy.SHMConn, t *lanes.Ticket) *Conn {
 	conn := &Conn{Local: net.TCPAddrFromAddrPort(c.Local), Remote: net.TCPAddrFromAddrPort(c.Remote), Opened: time.Now()}
-	conn.Stream, _ = stream.NewBare(c.Lane, termsOf(t, c.Lane, true), c.Closed)
+	conn.Stream, _ = stream.NewBare(c.Lane, s.termsOf(t, c.Lane, true), c.Closed)
 	conn.account.link = link.SHM
 	return conn
 }
@@ -34,12 +34,12 @@ func bareSHM(c legacy.SHMConn, t *lanes.Ticket) *Conn {
 var errHungUp = errors.New("the peer ended without closing, or its host stopped answering")
 
 // bareRDMA makes the end of the socket, which carries no bytes, the end of the lane.
-func bareRDMA(raw *link.Lane, tcp *net.TCPConn, t *lanes.Ticket) *Conn {
+func (s *Settings) bareRDMA(raw *link.Lane, tcp *net.TCPConn, t *lanes.Ticket) *Conn {
 	c := newConn(tcp)
 	c.account.link = link.RDMA
 	var w *watch.Watch
 	var l *stream.Lane
-	terms, sock := termsOf(t, raw, true), newSocket(tcp)
+	terms, sock := s.termsOf(t, raw, true), newSocket(tcp)
 	terms.Stopped = func() {
 		t.Stopped()
 		sock.Abort() // this reaches a peer that RDMA no longer does
@@ -68,7 +68,7 @@ func (s *Settings) dialBareSHM(ctx context.Context, dial func(context.Context, s
 		ticket.Cancel()
 		return nil, err
 	}
-	c := bareSHM(lane, ticket)
+	c := s.bareSHM(lane, ticket)
 	c.Dialed = true
 	return c, nil
 }
@@ -181,7 +181,7 @@ func (t *target) dialBareRDMA(ctx context.Context, d *net.Dialer, from netip.Add
 		}
 		return nil, err
 	}
-	return bareRDMA(lane, tcp, ticket), nil
+	return t.bareRDMA(lane, tcp, ticket), nil
 }
 
 // An admission is a listener's place, and the ticket, for one connection of package legacy.
@@ -204,7 +204,7 @@ func (l *Listener) admit(kind link.Kind, ring int) (*admission, error) {
 	return &admission{l, ticket, 2 * ring}, nil
 }
 
-func (a *admission) Deliver(c legacy.SHMConn) { a.deliver(bareSHM(c, a.ticket)) }
+func (a *admission) Deliver(c legacy.SHMConn) { a.deliver(a.listener.bareSHM(c, a.ticket)) }
 
 func (a *admission) deliver(c *Conn) {
 	a.listener.queue.push(c)
@@ -264,7 +264,7 @@ func (q *rdmaQueue) Deliver(lane *link.Lane, tcp *net.TCPConn) {
 	switch l := q.listener; {
 	case lane != nil:
 		a := q.take(lane.Ring)
-		a.deliver(bareRDMA(lane, tcp, a.ticket))
+		a.deliver(a.listener.bareRDMA(lane, tcp, a.ticket))
 	case l.required():
 		plainConn(tcp, l.Settings).reset()
 	default:

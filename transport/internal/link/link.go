@@ -126,7 +126,7 @@ type Driver interface {
 	// Hurry tells the peer at once how much has been consumed.
 	Hurry()
 	// Watch asks for one call of changed at the next arrival, though nobody
-	// polls or sleeps. A driver that reports every end unasked ignores it.
+	// polls or sleeps. If a reader is asleep, waking that may be all it does.
 	Watch()
 
 	// Waiter returns a waiter that is valid until Free.

@@ -231,6 +231,7 @@ func (s *Stream) closeSocket() error {
 		}
 	}
 	in.legs, in.ended = nil, io.EOF
+	in.endRelief()
 	s.leave(&in.side)
 
 	err := bareError(s.socket.Close())

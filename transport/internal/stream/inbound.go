@@ -24,6 +24,7 @@ type inbound struct {
 	held     []byte       // fetched, and not yet consumed; it lies within buffer
 	heldLen  atomic.Int64 // len(held), for callers that do not hold mu
 	buffer   []byte
+	relieved bool          // see [Stream.relieve]
 	first    [1]byte       // stands in for buffer until there is one
 	small    []byte        // the copy that a small Peek lends
 	exported chan struct{} // non-nil while a copy uses the side without its lock

@@ -46,6 +46,8 @@ var (
 type Terms struct {
 	// Fixed makes the loss of the lane the end of the connection.
 	Fixed bool
+	// Spills lets the stream take in more than a ring while its program reads nothing.
+	Spills bool
 	// Stopped is called once the lane's descriptors and pinned memory are gone,
 	// and Freed once its rings are.
 	Stopped, Freed func()
@@ -181,7 +183,9 @@ func (s *Stream) advance(l *Lane) { s.end(l, nil, false) }
 
 // review follows a change that the driver has reported.
 func (s *Stream) review(l *Lane) {
-	s.advance(l)
+	if s.advance(l); l.terms.Spills && s.in.stop.Load()&stopDormant != 0 {
+		s.resumeUpkeep()
+	}
 	s.notify(&s.in.side)
 	s.notify(&s.out.side)
 }
@@ -221,7 +225,7 @@ func (l *Lane) causeFrom(peer link.End) error {
 	switch {
 	case peer&endReset != 0:
 		return errEnded
-	case peer&endLeave == endLeave && l.Receive.Len() >= l.Ring/2:
+	case peer&endLeave == endLeave && l.crowded():
 		return errStopped
 	case peer&endLeave == endLeave:
 		return errPeerLeft

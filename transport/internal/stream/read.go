@@ -267,8 +267,10 @@ func (s *Stream) consume(n int) {
 		return
 	}
 	in.held = in.held[n:]
-	if len(in.held) == 0 && len(in.buffer) > max(2*s.maxLoan, minBuffer) {
-		in.held, in.buffer = nil, nil
+	if len(in.held) == 0 {
+		if in.endRelief(); len(in.buffer) > max(2*s.maxLoan, minBuffer) {
+			in.held, in.buffer = nil, nil
+		}
 	}
 	in.heldLen.Store(int64(len(in.held)))
 	in.bytes.Add(uint64(n))

@@ -19,14 +19,6 @@ const (
 
 	// bulkRings is how many times its size a ring must move within one tick to be too small.
 	bulkRings = 8
-
-	// stoppedAfter is how long a writer waits for a reader that frees no room.
-	stoppedAfter = 200 * time.Millisecond
-	// maxSpill is the most that a blocked writer takes out of its own receive
-	// ring. TCP's receive buffer grows to 6 MiB by default.
-	maxSpill = 8 << 20
-	// spillAfter is how long it waits before it does.
-	spillAfter = time.Millisecond
 )
 
 // upkeep is the state of a lane's timer, which polls the link for failures,
@@ -77,7 +69,7 @@ func (l *Lane) LastUsed() time.Time {
 
 func (l *Lane) tick() {
 	s, u, now := l.stream, &l.upkeep, time.Now()
-	var bulk, trim bool
+	var bulk, trim, unread bool
 	l.use(func() {
 		l.Poll()
 		read, _ := l.Receive.Cursors()
@@ -105,12 +97,18 @@ func (l *Lane) tick() {
 			u.dormant = true
 			s.in.stop.Or(stopDormant)
 			s.out.stop.Or(stopDormant)
-			l.Watch()
+			if l.shared == nil || l.terms.Spills { // on shm every end is reported unasked
+				l.Watch()
+			}
+			unread = l.terms.Spills && l.crowded()
 		}
 	})
 	s.advance(l)
 	if trim {
 		s.trim(l)
+	}
+	if unread {
+		s.relieve(l)
 	}
 	if bulk && s.owner != nil {
 		s.owner.Bulk()
@@ -140,65 +138,4 @@ func (s *Stream) trim(l *Lane) {
 			l.shared.Trim()
 		}
 	})
-}
-
-// A stall is a writer's wait for room in a lane. It may span several calls.
-type stall struct {
-	freed uint64 // the peer's cursor when it began
-	since time.Time
-	timer *time.Timer
-}
-
-func (st *stall) stop() {
-	if st.since = (time.Time{}); st.timer != nil {
-		st.timer.Stop()
-	}
-}
-
-// watchStall comes before a writer sleeps on a full ring. A socket would have
-// taken megabytes more, and programs count on that, so the writer must not wait
-// for ever: it wakes on a timer, and comes here again.
-func (s *Stream) watchStall(l *Lane) {
-	st, now := &s.out.stall, time.Now()
-	if freed, _ := l.Send.Cursors(); freed != st.freed || st.since.IsZero() {
-		st.freed, st.since = freed, now
-	}
-	waited := now.Sub(st.since)
-	pause := min(max(waited/2, spillAfter), quietTickEvery)
-	switch {
-	case waited >= spillAfter && s.spill(l):
-		pause = spillAfter / 4
-	case waited >= stoppedAfter && !l.terms.Fixed:
-		l.Leave(errPeerStopped)
-		return
-	}
-	if st.timer == nil {
-		st.timer = time.AfterFunc(pause, func() { s.notify(&s.out.side) })
-	} else {
-		st.timer.Reset(pause)
-	}
-}
-
-// spill moves the bytes of a crowded receive ring to the heap, and reports
-// whether there were any. The peer may be blocked in a write of its own, and
-// will read only once that has finished.
-func (s *Stream) spill(l *Lane) (spilled bool) {
-	in := &s.in
-	if l.Receive.Len() < l.Ring/2 || !in.mu.TryLock() {
-		return false
-	}
-	defer s.leave(&in.side)
-	// Nothing may move under a loan, unless that is a copy.
-	if len(in.lent) > 0 && (in.small == nil || &in.lent[0] != &in.small[0]) || in.exported != nil || in.closed() {
-		return false
-	}
-	for len(in.held) < maxSpill {
-		// Asking for more than the ring can lend makes gather copy. An error stays for the next read.
-		// If it mounts a lane instead, that is a newer and larger one, and l is down.
-		if progress, _ := s.gather(len(in.held)+l.Ring, false); !progress || in.lane != nil {
-			break
-		}
-		spilled = true
-	}
-	return spilled
 }

@@ -49,10 +49,12 @@ type driver struct {
 	policy    *wait.Policy
 	state     atomic.Uint32 // stateGone and stateStopped
 
-	mu         sync.Mutex
-	watch      *watch.Watch
-	changed    func()
-	awaitFirst atomic.Bool // the watch reports wake-ups, until the first bytes have come
+	mu      sync.Mutex
+	watch   *watch.Watch
+	changed func()
+	// While watching is set, the watch reports wake-ups. That lasts until bytes have come after watchedFrom.
+	watching    atomic.Bool
+	watchedFrom uint64
 
 	sleepers  [2]sleeper
 	undrained atomic.Int32 // wake-ups asked for since the last drain
@@ -133,14 +135,28 @@ func Discard(l *link.Lane) {
 func (d *driver) Start(changed func()) {
 	d.mu.Lock()
 	d.changed = changed
-	d.awaitFirst.Store(true)
+	d.watching.Store(true)
 	d.own.asleep[link.In].Store(1)
 	d.own.ready.Store(1)
 	d.watch.Change(watch.EachData) // which reports a hang-up that came earlier, too
 	d.mu.Unlock()
 }
 
-// socketEvent follows the socket's hang-up, and each wake-up until the first bytes have come.
+func (d *driver) Watch() {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.state.Load() != 0 || d.sleepers[link.In].parked.Load() {
+		return
+	}
+	_ = d.socket.raw.Control(func(fd uintptr) { d.expectWake(link.Out, fd) }) // the lane has not stopped
+	if !d.watching.Swap(true) {
+		_, d.watchedFrom = d.receive.Cursors()
+		d.watch.Change(watch.EachData)
+	}
+	d.own.asleep[link.In].Store(1)
+}
+
+// socketEvent follows the socket's hang-up, and each wake-up while the driver is watching.
 func (d *driver) socketEvent(hungUp bool) {
 	d.mu.Lock()
 	if d.state.Load()&stateStopped != 0 {
@@ -150,8 +166,8 @@ func (d *driver) socketEvent(hungUp bool) {
 	_, arrived := d.receive.Cursors()
 	if hungUp {
 		d.state.Or(stateGone)
-	} else if d.awaitFirst.Load() && arrived != 0 {
-		d.awaitFirst.Store(false)
+	} else if d.watching.Load() && arrived != d.watchedFrom {
+		d.watching.Store(false)
 		d.watch.Change(watch.Hangup)
 	}
 	changed := d.changed
@@ -165,7 +181,6 @@ func (d *driver) PeerReady() bool { return d.peer.ready.Load() != 0 }
 
 func (d *driver) Poll()  {}
 func (d *driver) Hurry() {}
-func (d *driver) Watch() {}
 
 func (d *driver) Sent() {
 	if asleep := d.peer.asleep[link.In]; asleep.Load() != 0 {
@@ -232,8 +247,8 @@ func (d *driver) Sleep(direction link.Direction, c link.Condition) {
 		_ = d.socket.file.SetWriteDeadline(time.Time{})
 	}
 	s.parked.Store(false)
-	// Until the first bytes come, the flag also serves the watch.
-	if asleep := d.own.asleep[direction]; asleep.Load() != 0 && (direction == link.Out || !d.awaitFirst.Load()) {
+	// The flag may also be serving the watch.
+	if asleep := d.own.asleep[direction]; asleep.Load() != 0 && (direction == link.Out || !d.watching.Load()) {
 		asleep.Store(0)
 	}
 }
@@ -245,22 +260,28 @@ func (d *driver) step(direction link.Direction, fd uintptr) bool {
 		return true
 	}
 	s.asked = true
-	if d.undrained.Add(1) > d.socket.backlog {
-		if direction == link.In {
-			d.drain(fd)
-		} else if d.reading.TryLock() { // otherwise the reader wakes too, and drains
-			d.drain(fd)
-			d.reading.Unlock()
-		}
-	}
+	d.expectWake(direction, fd)
 	d.own.asleep[direction].Store(1)
 	return s.condition.Ready()
+}
+
+// expectWake keeps room in the socket for one more wake-up. Only the sleeping reader passes link.In.
+func (d *driver) expectWake(direction link.Direction, fd uintptr) {
+	if d.undrained.Add(1) <= d.socket.backlog {
+		return
+	}
+	if direction == link.In {
+		d.drain(fd)
+	} else if d.reading.TryLock() { // otherwise the reader wakes too, and drains
+		d.drain(fd)
+		d.reading.Unlock()
+	}
 }
 
 func (d *driver) drain(fd uintptr) {
 	d.undrained.Store(0)
 	drainWakes(fd)
-	if d.awaitFirst.Load() { // that may have taken the watch's wake-up
+	if d.watching.Load() { // that may have taken the watch's wake-up
 		go d.socketEvent(false)
 	}
 }

@@ -42,9 +42,9 @@ func TestEveryRuleIsNeeded(t *testing.T) {
 		{"12 a record goes before the FIN", "outbound.go", "len(out.record) > 0 && out.unsealed {", "false {"},
 		{"13 Close drains a resend", "close.go", " || s.resendDue()\n", "\n"},
 		{"13 Close drains a resend that has begun", "lane.go", " && (l.final&link.Finished == 0 || l.shared != nil)", ""},
-		{"an idle lane is probed", "upkeep.go", "\t\t\tl.Watch()\n", ""},
+		{"an idle lane is probed", "upkeep.go", "\t\t\t\tl.Watch()\n", ""},
 		{"a reset is kept for the reader", "inbound.go", "if s.wasReset.Load() {", "if false {"},
-		{"a writer leaves a stopped reader", "upkeep.go", "case waited >= stoppedAfter && !l.terms.Fixed:", "case false:"},
+		{"a writer leaves a stopped reader", "stall.go", "case waited >= stoppedAfter && !l.terms.Fixed:", "case false:"},
 		{"a write does not wait to be told of the end", "write.go", "\ts.out.stop.Or(stopChanged) // whoever ended", "\t// whoever ended"},
 		{"a loan outlives its lane", "lane.go", "l.lent[d.direction] = d.lent", ""},
 	} {
