@@ -177,8 +177,9 @@ func BenchmarkFirstUse(b *testing.B) {
 			p := bytes.Repeat([]byte{1}, size)
 			var first, eight [2][]float64
 			for b.Loop() {
-				for i, l := range coldLinks {
-					c, process := startOpen(b, l, "acknowledge", 0)
+				// Each link follows the other as often as itself, since pages that were just freed are cheaper.
+				for _, i := range []int{0, 1, 1, 0} {
+					c, process := startOpen(b, coldLinks[i], "acknowledge", 0)
 					took := timeMessages(b, c, p, 1)
 					first[i], eight[i] = append(first[i], took), append(eight[i], took+timeMessages(b, c, p, 7))
 					process.Kill()
@@ -194,12 +195,13 @@ func BenchmarkFirstUse(b *testing.B) {
 // BenchmarkAfterIdling times a large message and its reply on connections that have carried
 // some, and have then been idle until they gave their memory back.
 func BenchmarkAfterIdling(b *testing.B) {
-	const rounds = 9
+	const rounds = 15
+	defer idleAfter.Store(idleAfter.Swap(0))
 	p := bytes.Repeat([]byte{1}, slices.Max(coldSizes))
 	conns := map[int][]*Conn{}
 	for _, size := range coldSizes {
 		for i := range 2 * rounds {
-			c, _ := startOpen(b, coldLinks[i%2], "acknowledge", 0)
+			c, _ := startOpen(b, coldLinks[i%2], "acknowledge and idle", 0)
 			timeMessages(b, c, p[:size], 1)
 			conns[size] = append(conns[size], c)
 		}

@@ -3,4 +3,5 @@
 package message
 
 func prepare([]byte)      {}
+func populate([]byte)     {}
 func discardPages([]byte) {}

@@ -23,6 +23,13 @@ func prepare(b []byte) {
 	}
 }
 
+// populate gives b its pages with one system call, in place of a page fault for each.
+func populate(b []byte) {
+	if b = aligned(b, os.Getpagesize()); len(b) > 0 {
+		_ = unix.Madvise(b, unix.MADV_POPULATE_WRITE) // before Linux 5.14 the faults do it
+	}
+}
+
 // discardPages returns the memory behind b to the system. It reads as zeros afterwards.
 func discardPages(b []byte) {
 	if b = aligned(b, os.Getpagesize()); len(b) > 0 {

@@ -47,6 +47,10 @@ var scripts = map[string]func(conn net.Conn, size int) error{
 	"hash messages": opened(hashMessages),
 	"hash stream":   hashStream,
 	"count":         opened(count),
+	"acknowledge and idle": opened(func(c *Conn, size int) error {
+		idleAfter.Store(0)
+		return acknowledge(c, size)
+	}),
 }
 
 // sendAndExit echoes until it gets an empty message. Then it sends, and exits without Close.

@@ -16,10 +16,15 @@ const (
 	growth      = 8
 )
 
+// pagingStep is how much of a new buffer gets its pages at once. They are still
+// in the core's cache when they are filled, and the sender is not kept waiting.
+const pagingStep = 128 << 10
+
 // An assembly is a message that the stream carries in pieces, perhaps over several calls.
 type assembly struct {
 	begun bool
 	bytes []byte
+	paged int // how much of its capacity has been given pages
 
 	inPiece bool
 	header  header // of the current piece
@@ -86,6 +91,7 @@ func (r *receiver) beginPiece(h header) error {
 	}
 	if !a.begun {
 		a.begun, a.bytes = true, r.heap.take()
+		a.paged = cap(a.bytes)
 	}
 	a.inPiece, a.header, a.left = true, h, int(h.length)
 	r.taken += r.header
@@ -103,9 +109,15 @@ func (r *receiver) finishPiece() (message []byte, sum uint64, err error) {
 			if more {
 				final = r.limit
 			}
-			a.bytes = r.heap.grow(a.bytes, nextCapacity(have, final))
+			// What waits in the stream has been sent too, and may save the smaller buffers.
+			a.bytes, a.paged = r.heap.grow(a.bytes, nextCapacity(have+r.stream.Buffered(), final)), have
 		}
-		n, err := r.stream.Read(a.bytes[have:min(cap(a.bytes), have+a.left)])
+		end := min(cap(a.bytes), have+a.left)
+		if have == a.paged {
+			a.paged = min(end, have+pagingStep)
+			populate(a.bytes[have:a.paged])
+		}
+		n, err := r.stream.Read(a.bytes[have:min(end, a.paged)])
 		if a.bytes, a.left = a.bytes[:have+n], a.left-n; err != nil && a.left > 0 {
 			if err == io.EOF {
 				err = io.ErrUnexpectedEOF
@@ -123,10 +135,10 @@ func (r *receiver) finishPiece() (message []byte, sum uint64, err error) {
 	return message, sum, nil
 }
 
-// nextCapacity returns what a full buffer grows to. The steps are counted back
-// from the final size, so that together they copy only a seventh of it.
-func nextCapacity(have, final int) int {
-	for final > firstBuffer && (final+growth-1)/growth > have {
+// nextCapacity returns what a full buffer grows to, once some bytes have arrived. The
+// steps are counted back from the final size, so that together they copy only a seventh of it.
+func nextCapacity(arrived, final int) int {
+	for final > firstBuffer && (final+growth-1)/growth > arrived {
 		final = (final + growth - 1) / growth
 	}
 	return final
