@@ -5,8 +5,8 @@ import "golang.org/x/sys/cpu"
 // From 1 MiB up, Go's copy bypasses the caches. On Intel's server processors that
 // takes about twice as long as REP MOVSB, and leaves the reader to fetch the bytes from memory.
 const (
-	minString  = 256 << 10
-	stringStep = 1 << 20 // the instruction cannot be preempted
+	minString  = 512 << 10 // smaller blocks fit the core's cache, where Go's copy is as fast
+	stringStep = 1 << 20   // the instruction cannot be preempted
 )
 
 // Copy is the built-in copy, for slices that may be large and do not overlap.
