@@ -170,6 +170,9 @@ type Driver interface {
 // byte is with the peer as soon as it is published.
 type Shared interface {
 	Driver
+	// Populate announces a long write, of which n bytes are left, so that the send ring
+	// can get its pages together. The caller must be the ring's only writer.
+	Populate(n int)
 	// Trim gives back the pages of the send ring that hold no unread byte. The
 	// caller must be the ring's only writer, with no reservation open.
 	Trim()

@@ -116,6 +116,9 @@ func (s *Stream) writeRing(l *Lane, p []byte) (int, error) {
 	want := min(len(p), l.Chunk)
 	free, err := s.awaitRoom(l, min(want, 1), want)
 	if want = min(want, free); want > 0 {
+		if len(p) > l.Chunk && l.shared != nil {
+			l.shared.Populate(len(p))
+		}
 		_, _ = l.Send.Write(p[:want]) // cannot fail: there is room
 		s.sent(l)
 	}

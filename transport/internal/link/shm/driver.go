@@ -9,6 +9,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/ringlane/ringlane/internal/wait"
 	"github.com/ringlane/ringlane/mmap"
 	"github.com/ringlane/ringlane/ring"
@@ -19,6 +21,8 @@ import (
 const (
 	// chunk is the most that a writer copies before the reader may begin.
 	chunk = 32 << 10
+	// pagingStep is the most of a ring that gets its pages at once.
+	pagingStep = 4 * chunk
 	// drainEvery is how many wake-ups may lie unread in the socket. Reading
 	// each one would cost a system call here and a needless wake-up there.
 	drainEvery = 16
@@ -45,6 +49,7 @@ type driver struct {
 	own, peer flags
 	receive   *ring.Reader
 	send      *ring.Writer
+	paged     int // how much of the send ring Populate has dealt with; the writer's
 	socket    *Socket
 	policy    *wait.Policy
 	state     atomic.Uint32 // stateGone and stateStopped
@@ -346,7 +351,25 @@ func (d *driver) Free(lent [2][]byte) [2]func() {
 	return link.Unmap(d.segment.mapping, lent)
 }
 
+// Populate takes pages with one system call, which costs less than a page fault for each.
+func (d *driver) Populate(n int) {
+	if d.paged == d.segment.Ring {
+		return
+	}
+	parts, err := d.send.Spare()
+	at := parts[0][0]
+	if read, written := d.send.Cursors(); read == written { // an empty ring goes back to its first page
+		at = 0
+	}
+	if err == nil && at+chunk > d.paged {
+		from := max(at, d.paged) &^ (os.Getpagesize() - 1)
+		d.paged = min(at+min(n, pagingStep), d.segment.Ring)
+		_ = unix.Madvise(d.segment.sendRing(d.role).Data[from:d.paged], unix.MADV_POPULATE_WRITE) // before Linux 5.14 the faults do it
+	}
+}
+
 func (d *driver) Trim() {
+	d.paged = 0
 	parts, err := d.send.Spare()
 	if err != nil || strictMemory() {
 		return

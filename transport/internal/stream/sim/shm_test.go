@@ -93,5 +93,7 @@ func (*shm) watch() {}
 func (*shm) fail()  {}
 func (*shm) Trim()  {}
 
+func (*shm) Populate(int) {}
+
 func (m *shm) Lent(position uint64)    { m.call("Lent", func() { m.lentUpTo = position }) }
 func (m *shm) ResetOnDeath(reset bool) { m.call("ResetOnDeath", func() { m.resetOnDeath = reset }) }
