@@ -195,7 +195,7 @@ func BenchmarkFirstUse(b *testing.B) {
 // BenchmarkAfterIdling times a large message and its reply on connections that have carried
 // some, and have then been idle until they gave their memory back.
 func BenchmarkAfterIdling(b *testing.B) {
-	const rounds = 15
+	const rounds = 11
 	defer idleAfter.Store(idleAfter.Swap(0))
 	p := bytes.Repeat([]byte{1}, slices.Max(coldSizes))
 	conns := map[int][]*Conn{}

@@ -85,7 +85,7 @@ func (r *reader) handle(h header) error {
 	case h.kind == kindAttach:
 		return r.serveAttach(h)
 	case h.kind == kindAsk:
-		return r.serveAsk()
+		return r.serveAsk(h)
 	case h.kind == kindFence:
 		return r.serveFence(h)
 	case h.kind == kindNotice:

@@ -27,7 +27,8 @@ func (p *Peer) authorize(h header, need Access) (*Region, uint8) {
 	return r, statusOK
 }
 
-func (p *Peer) answer(status uint8, body []byte, source *Region) error {
+// answer queues the reply to a request.
+func (p *Peer) answer(request header, status uint8, body []byte, source *Region) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	s := &p.stream
@@ -38,16 +39,19 @@ func (p *Peer) answer(status uint8, body []byte, source *Region) error {
 		return violation("more than %d requests ahead of their replies", maxRequests)
 	}
 	s.replies.push(reply{header{kind: kindReply, code: status}, body, source})
-	s.output.Signal()
+	// Replying to each write of a batch by itself would cost both ends a system call and a wake-up.
+	if request.kind != kindWrite || request.code != moreFollows {
+		s.output.Signal()
+	}
 	return nil
 }
 
 func (r *reader) serveRead(h header) error {
 	region, status := r.authorize(h, RemoteRead)
 	if region == nil {
-		return r.answer(status, nil, nil)
+		return r.answer(h, status, nil, nil)
 	}
-	return r.answer(statusOK, region.memory.Bytes[h.number:][:h.length], region)
+	return r.answer(h, statusOK, region.memory.Bytes[h.number:][:h.length], region)
 }
 
 func (r *reader) serveWrite(h header) (err error) {
@@ -63,24 +67,24 @@ func (r *reader) serveWrite(h header) (err error) {
 	if err != nil {
 		return err
 	}
-	return r.answer(status, nil, nil)
+	return r.answer(h, status, nil, nil)
 }
 
 func (p *Peer) serveAttach(h header) error {
 	r := p.engine.region(h.token)
 	if r == nil || !r.hold() {
-		return p.answer(statusStale, nil, nil)
+		return p.answer(h, statusStale, nil, nil)
 	}
 	defer r.release() // so that a revocation follows the reply
 	if h.number != uint64(r.handle.size()) || Access(h.code&^wantFile) != r.handle.access() {
-		return p.answer(statusDamaged, nil, nil)
+		return p.answer(h, statusDamaged, nil, nil)
 	}
 	g := p.grant(r, h.code&wantFile != 0)
 	r.setAttached(p, true)
 	p.mu.Lock()
 	p.owner.attached[r] = struct{}{}
 	p.mu.Unlock()
-	return p.answer(statusOK, g.encode(), nil)
+	return p.answer(h, statusOK, g.encode(), nil)
 }
 
 // grant gives the peer a region's file, or pins the region for each of its rails.
@@ -125,11 +129,11 @@ func (p *Peer) revoke(r *Region) {
 	p.stream.output.Signal()
 }
 
-func (p *Peer) serveAsk() error {
+func (p *Peer) serveAsk(h header) error {
 	if err := p.listen(); err != nil {
-		return p.answer(statusDeclined, reasonOf(err), nil)
+		return p.answer(h, statusDeclined, reasonOf(err), nil)
 	}
-	return p.answer(statusOK, p.owner.host.Invitation(true), nil)
+	return p.answer(h, statusOK, p.owner.host.Invitation(true), nil)
 }
 
 // listen makes sure that there is a host which the peer can dial.
@@ -157,7 +161,7 @@ func (p *Peer) serveFence(h header) error {
 	if host := p.owner.host; host != nil {
 		host.Fence(uint32(h.number))
 	}
-	return p.answer(statusOK, nil, nil)
+	return p.answer(h, statusOK, nil, nil)
 }
 
 // closeOwner follows the end of the reader.

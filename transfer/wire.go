@@ -104,6 +104,8 @@ const (
 	kindOptional kind = 0x80
 
 	wantFile = 0x80
+	// moreFollows is the code of a read or write whose batch goes on in the next frame.
+	moreFollows = 1
 )
 
 const (

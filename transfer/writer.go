@@ -122,12 +122,25 @@ func (w *writer) gatherRequests() {
 		j.pending++
 		w.add(frame{header: header{kind: kindNotice}, body: j.notice, job: j})
 	}
-	for s.jobs.len() > 0 && s.sent.len() < maxRequests && s.bytes < streamWindow && w.hasRoom(3) {
+	for s.jobs.len() > 0 && w.hasRoomForPiece() {
 		j := s.jobs.pop()
-		piece := j.cut(maxPiece)
-		if j.queued = j.hasPieces(); j.queued { // jobs take turns, so a large one does not hold up small ones
+		w.takeTurn(j)
+		if j.queued = j.hasPieces(); j.queued {
 			s.jobs.push(j)
 		}
+	}
+}
+
+func (w *writer) hasRoomForPiece() bool {
+	return w.stream.sent.len() < maxRequests && w.stream.bytes < streamWindow && w.hasRoom(3)
+}
+
+// takeTurn adds about maxPiece bytes of a job. With longer turns a large job would hold up
+// small ones. With shorter ones all would finish together, and leave the stream idle.
+func (w *writer) takeTurn(j *job) {
+	s := &w.stream
+	for end := s.bytes + maxPiece; ; {
+		piece := j.cut(maxPiece)
 		s.sent.push(request{job: j, need: j.need, piece: piece})
 		s.bytes += piece.Length
 		f := frame{header: header{kind: kindRead, length: uint32(piece.Length), number: uint64(piece.Remote), token: j.token}}
@@ -135,7 +148,10 @@ func (w *writer) gatherRequests() {
 			f.header.kind, f.body, f.job = kindWrite, j.bytesOf(piece), j
 			j.pending++
 		}
-		w.add(f)
+		if w.add(f); !j.hasPieces() || s.bytes >= end || !w.hasRoomForPiece() {
+			return
+		}
+		w.frames[len(w.frames)-1].header.code = moreFollows
 	}
 }
 
