@@ -25,18 +25,13 @@ func TestMain(m *testing.M) {
 // pass runs a soak, for the short time or in a long run for the long one.
 func pass(t *testing.T, short, long string, args ...string) {
 	t.Helper()
-	if labtest.Long() {
-		short = long
-	}
-	var out bytes.Buffer
-	if status := run(append(args, "-time", short), &out, &out); status != 0 {
+	if status := run(append(args, "-time", scaled(short, long)), t.Output(), t.Output()); status != 0 {
 		t.Errorf("exit status %d", status)
 	}
-	t.Logf("\n%s", &out)
 }
 
-// drops returns how many lanes a soak must kill.
-func drops(short, long string) string {
+// scaled chooses a flag's value by the length of the run.
+func scaled(short, long string) string {
 	if labtest.Long() {
 		return long
 	}
@@ -45,19 +40,19 @@ func drops(short, long string) string {
 
 func TestSHM(t *testing.T) {
 	leaktest.Check(t)
-	pass(t, "1s", "1m", "-kill", "100ms", "-clients", "16", "-drops", drops("200", "100000"))
+	pass(t, "1s", "1m", "-kill", "100ms", "-clients", scaled("16", "48"), "-drops", scaled("200", "100000"))
 }
 
 func TestModel(t *testing.T) {
 	leaktest.Check(t)
 	model.Start(t)
-	pass(t, "1s", "1m", "-link", "rdma", "-kill", "200ms", "-clients", "2", "-drops", drops("20", "10000"))
+	pass(t, "1s", "1m", "-link", "rdma", "-kill", scaled("200ms", "1s"), "-clients", scaled("2", "16"), "-drops", scaled("20", "100000"))
 }
 
 func TestLabRDMA(t *testing.T) {
 	labtest.Need(t)
 	leaktest.Check(t)
-	pass(t, "3s", "2m", "-link", "rdma", "-host", labtest.Self.IPv4().String(), "-clients", "1", "-drops", drops("3", "100"))
+	pass(t, "3s", "2m", "-link", "rdma", "-host", labtest.Self.IPv4().String(), "-clients", "1", "-drops", scaled("3", "100"))
 }
 
 func TestWrongByteIsNoticed(t *testing.T) {
