@@ -290,7 +290,9 @@ func (s *clientSession) readLoop() {
 		if served && s.isLone() && s.stepsAside() {
 			return
 		}
-		served = false
+		if served = false; s.waking > 1 {
+			s.awake.Wait()
+		}
 		s.failReading(s.fill())
 	}
 }

@@ -63,17 +63,17 @@ func (cs *clientStream) exchange(request any) error {
 	if err != nil {
 		return err
 	}
-	b, err := cs.codec.marshal(request, cs.sendLimit)
+	e, err := cs.codec.marshal(request, cs.sendLimit, false)
 	if err != nil {
 		return err
 	}
-	s, size := cs.s, len(b.data)
+	s, size := cs.s, e.size()
 	s.mu.Lock()
 	if err := cs.open(opening); err != nil {
 		s.mu.Unlock()
 		return err
 	}
-	sent := cs.send(cs.ctx, b, wire.Last)
+	sent := cs.send(cs.ctx, e, wire.Last)
 	s.flushCall(s.openCalls() <= 1)
 	if cs.stats != nil {
 		s.mu.Unlock()
@@ -126,13 +126,13 @@ func (cs *clientStream) SendMsg(m any) error {
 	if !cs.clientStreams {
 		cs.sentLast, flags = true, wire.Last
 	}
-	b, err := cs.codec.marshal(m, cs.sendLimit)
+	e, err := cs.codec.marshal(m, cs.sendLimit, false)
 	if err != nil {
 		return cs.failSend(err)
 	}
-	s, size := cs.s, len(b.data)
+	s, size := cs.s, e.size()
 	s.mu.Lock()
-	sent := cs.ctx.Err() == nil && cs.send(cs.ctx, b, flags)
+	sent := cs.ctx.Err() == nil && cs.send(cs.ctx, e, flags)
 	if sent {
 		s.flushMessage(&cs.answered)
 	} else if !cs.closed {
@@ -197,7 +197,7 @@ func (cs *clientStream) receive(m any) error {
 	if err != nil {
 		return err
 	}
-	if err := cs.codec.unmarshal(data, m); err != nil {
+	if err := cs.codec.unmarshal(cs.taken, data, m); err != nil {
 		return err
 	}
 	if cs.stats != nil {

@@ -40,24 +40,44 @@ func registeredCodec(subtype string) codec {
 	return codec{v2: v2, stock: t != nil && t.Kind() == reflect.Pointer && t.Elem().PkgPath() == "google.golang.org/grpc/encoding/proto"}
 }
 
-// marshal encodes a message of up to limit bytes. Its errors are statuses.
-func (c *codec) marshal(m any, limit int) (*block, error) {
-	b, err := c.encode(m)
+// An encoded message is the bytes of its block, and then those of lent.
+type encoded struct {
+	*block
+	lent []byte // a bulk field, which is still the program's memory
+}
+
+func (e encoded) size() int { return len(e.data) + len(e.lent) }
+
+// marshal encodes a message of up to limit bytes. If mayLend is set, the result
+// may refer to m. Its errors are statuses.
+func (c *codec) marshal(m any, limit int, mayLend bool) (e encoded, err error) {
+	if message, ok := m.(proto.Message); ok && c.stock {
+		e, err = encodeProto(message, mayLend)
+	} else {
+		e.block, err = c.encode(m)
+	}
 	if err != nil {
-		return nil, status.Errorf(codes.Internal, "grpc: error while marshaling: %v", err)
+		return e, status.Errorf(codes.Internal, "grpc: error while marshaling: %v", err)
 	}
-	if limit = min(limit, maxMessage); len(b.data) > limit {
-		return nil, status.Errorf(codes.ResourceExhausted, "trying to send message larger than max (%d vs. %d)", len(b.data), limit)
+	if limit = min(limit, maxMessage); e.size() > limit {
+		return e, status.Errorf(codes.ResourceExhausted, "trying to send message larger than max (%d vs. %d)", e.size(), limit)
 	}
-	return b, nil
+	return e, nil
+}
+
+func encodeProto(m proto.Message, mayLend bool) (e encoded, err error) {
+	size := proto.Size(m)
+	if mayLend && size >= minBulk {
+		if path := findBulk(m.ProtoReflect(), size, maxBulkDepth); path != nil {
+			return encodeAroundBulk(m, path)
+		}
+	}
+	e.block = newBlock(size)
+	e.data, err = proto.MarshalOptions{UseCachedSize: true}.MarshalAppend(e.data, m)
+	return e, err
 }
 
 func (c *codec) encode(m any) (b *block, err error) {
-	if message, ok := m.(proto.Message); ok && c.stock {
-		b = newBlock(proto.Size(message))
-		b.data, err = proto.MarshalOptions{UseCachedSize: true}.MarshalAppend(b.data, message)
-		return b, err
-	}
 	if m == nil {
 		return newBlock(0), nil
 	}
@@ -78,11 +98,16 @@ func (c *codec) encode(m any) (b *block, err error) {
 	return b, nil
 }
 
-// unmarshal decodes data into m, and keeps no reference to data. Its errors are statuses.
-func (c *codec) unmarshal(data []byte, m any) (err error) {
+// unmarshal decodes data, which is part of b, into m. If m goes on referring
+// to data, b is marked as kept. Its errors are statuses.
+func (c *codec) unmarshal(b *block, data []byte, m any) (err error) {
 	if message, ok := m.(proto.Message); ok && c.stock {
 		proto.Reset(message) // which Unmarshal would do through reflection
-		err = proto.UnmarshalOptions{Merge: true}.Unmarshal(data, message)
+		if len(data) >= minBulk {
+			err = decodeAroundBulk(b, data, message)
+		} else {
+			err = proto.UnmarshalOptions{Merge: true}.Unmarshal(data, message)
+		}
 	} else if c.v1 != nil {
 		err = c.v1.Unmarshal(bytes.Clone(data), m)
 	} else {

@@ -1,6 +1,7 @@
 package grpcdirect
 
 import (
+	"slices"
 	"strings"
 
 	"google.golang.org/grpc/codes"
@@ -18,26 +19,33 @@ func validate(md metadata.MD) error {
 		if key == "" {
 			return status.Error(codes.Internal, "there is an empty key in the header")
 		}
-		if key[0] != ':' && strings.ContainsFunc(key, illegalInKey) {
+		if key[0] != ':' && !isLegalKey(key) {
 			return status.Errorf(codes.Internal, "header key %q contains illegal characters not in [0-9a-z-_.]", key)
 		}
-		if strings.HasSuffix(key, "-bin") {
-			continue
-		}
-		for _, value := range values {
-			if strings.ContainsFunc(value, illegalInValue) {
-				return status.Errorf(codes.Internal, "header key %q contains value with non-printable ASCII characters", key)
-			}
+		if !strings.HasSuffix(key, "-bin") && slices.ContainsFunc(values, isUnprintable) {
+			return status.Errorf(codes.Internal, "header key %q contains value with non-printable ASCII characters", key)
 		}
 	}
 	return nil
 }
 
-func illegalInKey(r rune) bool {
-	return (r < 'a' || r > 'z') && (r < '0' || r > '9') && r != '-' && r != '_' && r != '.'
+func isLegalKey(key string) bool {
+	for _, c := range []byte(key) {
+		if (c < 'a' || c > 'z') && (c < '0' || c > '9') && c != '-' && c != '_' && c != '.' {
+			return false
+		}
+	}
+	return true
 }
 
-func illegalInValue(r rune) bool { return r < ' ' || r > '~' }
+func isUnprintable(value string) bool {
+	for _, c := range []byte(value) {
+		if c < ' ' || c > '~' {
+			return true
+		}
+	}
+	return false
+}
 
 func headerTooLarge(limit uint32, setBy string) error {
 	return status.Errorf(codes.Internal, "header list size to send violates the maximum size (%d bytes) set by %s", limit, setBy)

@@ -145,7 +145,7 @@ func (st *serverStream) receive(m any) error {
 	if err != nil {
 		return err
 	}
-	if err := st.info.codec.unmarshal(data, m); err != nil {
+	if err := st.info.codec.unmarshal(st.taken, data, m); err != nil {
 		return err
 	}
 	st.gotFirst = true
@@ -185,20 +185,23 @@ func (st *serverStream) SendMsg(m any) error {
 
 func (st *serverStream) sendMessage(m any) error {
 	s, config := st.s, &st.s.server.config
-	b, err := st.info.codec.marshal(m, config.maxSend)
+	// Only a unary reply may be lent: its handler has returned, so no cancellation
+	// has to hand the message back while a write is still reading it.
+	unary := st.info.method.unary != nil
+	e, err := st.info.codec.marshal(m, config.maxSend, unary)
 	if err != nil {
 		return err
 	}
-	size := len(b.data)
+	size := e.size()
 	s.mu.Lock()
 	first := !st.headerSent && !st.closed
 	if first {
 		err = st.putHeader(false)
 	}
-	if err == nil && !st.send(st.ctx, b, 0) {
+	if err == nil && !st.send(st.ctx, e, 0) {
 		err = st.endedError()
 	}
-	if st.info.method.unary == nil { // a unary reply goes with the status
+	if !unary { // a unary reply goes with the status
 		s.flushMessage(&st.answered)
 	}
 	s.mu.Unlock()

@@ -79,12 +79,19 @@ type session struct {
 	calls   uint64 // how many have begun
 	in      reader
 	out     writer
+
+	// While receivers that have been woken wait for a processor, to read or write
+	// would only take one from them, for a smaller batch. So that is put off until
+	// the last of them runs, which needs nothing but the scheduler.
+	waking int       // how many have yet to run
+	awake  sync.Cond // signalled when waking falls to 0
 }
 
 // init prepares the session. early holds the bytes that were read after the hello.
 func (s *session) init(side side, raw, conn net.Conn, l limits, remote wire.Hello, early []byte) {
 	s.side, s.raw, s.conn, s.limits, s.remote = side, raw, conn, l, remote
 	s.dead, s.gone, s.streams = make(chan struct{}), make(chan struct{}), map[uint32]*stream{}
+	s.awake.L = &s.mu
 	s.in.init(conn, early)
 	s.out.init(&s.mu, raw.LocalAddr())
 	s.add(&s.tunnel, wire.Tunnel, wire.MaxWhole)

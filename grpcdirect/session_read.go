@@ -124,6 +124,11 @@ func (s *session) step(h wire.Header) error {
 	if err := h.Check(s.limits.maxFields); err != nil {
 		return err
 	}
+	if st := s.find(h.Stream); st != nil && h.Type == wire.Message {
+		n, err := st.receiveRun(h, s.in.unread)
+		s.in.unread = s.in.unread[n:]
+		return err
+	}
 	s.in.unread = s.in.unread[wire.HeaderSize:]
 	n := int(h.Length)
 	switch {
@@ -148,10 +153,7 @@ func (s *session) step(h wire.Header) error {
 // since they may have crossed its end.
 func (s *session) dispatch(h wire.Header, payload []byte) error {
 	switch h.Type {
-	case wire.Message:
-		if st := s.find(h.Stream); st != nil {
-			return st.receiveWhole(payload, h.Flags)
-		}
+	case wire.Message: // step has taken those of open streams
 	case wire.Start:
 		if st := s.find(h.Stream); st != nil {
 			return st.receiveStart(binary.LittleEndian.Uint32(payload))
@@ -196,6 +198,9 @@ func (s *session) readPart(h wire.Header) (err error) {
 	}
 	st.partial = nil
 	s.mu.Unlock()
+	if len(b.data) == wire.HeaderSize {
+		b = b.grown(s.in.advance(total))
+	}
 	b, err = s.in.appendTo(b, n, total)
 	s.mu.Lock()
 	// Look the stream up again: it may have ended, and its memory been reused.
@@ -205,7 +210,7 @@ func (s *session) readPart(h wire.Header) (err error) {
 		st.partial = b
 	} else {
 		s.in.earned = min(s.in.earned+total, maxEarned)
-		b.data[0] = byte(h.Flags)
+		wire.Header{Length: uint32(total - wire.HeaderSize), Flags: h.Flags}.Append(b.data[:0])
 		st.link(b)
 		st.delivered(h.Flags)
 	}

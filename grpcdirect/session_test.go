@@ -5,6 +5,8 @@ import (
 	"math"
 	"testing"
 	"testing/iotest"
+
+	"github.com/ringlane/ringlane/grpcdirect/internal/wire"
 )
 
 func TestStreamNumbersWrapRound(t *testing.T) {
@@ -29,5 +31,35 @@ func TestRoomFollowsTheBytesThatHaveCome(t *testing.T) {
 	}
 	if !bytes.Equal(b.data, input) {
 		t.Error("the bytes were altered")
+	}
+}
+
+func TestRunOfMessagesStopsAtEachRule(t *testing.T) {
+	const size, id = 20, 7
+	frame := func(h wire.Header) []byte { return append(h.Append(nil), make([]byte, h.Length)...) }
+	plain := frame(wire.Header{Length: size, Stream: id, Type: wire.Message})
+	for name, c := range map[string]struct {
+		rest    []byte // after two plain messages
+		allowed int64
+		want    int // messages
+	}{
+		"end of input":   {nil, 1000, 2},
+		"half a header":  {plain[:5], 1000, 2},
+		"half a message": {plain[:len(plain)-1], 1000, 2},
+		"another stream": {frame(wire.Header{Length: size, Stream: id + 1, Type: wire.Message}), 1000, 2},
+		"another type":   {frame(wire.Header{Length: size, Stream: id, Type: wire.End}), 1000, 2},
+		"too large":      {frame(wire.Header{Length: size + 1, Stream: id, Type: wire.Message}), 1000, 2},
+		"no credit":      {plain, 2 * (size + wire.MessageOverhead), 2},
+		"last credit":    {bytes.Repeat(plain, 2), 2*(size+wire.MessageOverhead) + 1, 3},
+		"last message":   {append(frame(wire.Header{Length: size, Stream: id, Type: wire.Message, Flags: wire.Last}), plain...), 1000, 3},
+	} {
+		st, input := stream{id: id, maxRecv: size, allowed: c.allowed}, append(bytes.Repeat(plain, 2), c.rest...)
+		n, err := st.receiveRun(wire.ParseHeader(input), input)
+		if err != nil || n != c.want*len(plain) || !bytes.Equal(st.head.data, input[:n]) {
+			t.Errorf("%s: took %d bytes, want %d messages of %d: %v", name, n, c.want, len(plain), err)
+		}
+		if spent := c.allowed - st.allowed; spent != int64(c.want)*(size+wire.MessageOverhead) {
+			t.Errorf("%s: %d messages cost %d bytes of credit", name, c.want, spent)
+		}
 	}
 }

@@ -33,7 +33,8 @@ const (
 //
 // A Write cannot be cancelled, and the reader must never wait for one. So only
 // writeLoop makes a write that might block. Other goroutines write only while
-// the bytes that the peer has not acknowledged fit in the connection's buffer.
+// the bytes that the peer has not acknowledged fit in the connection's buffer,
+// or when they have to wait for the write anyway: see flushAndWait.
 type writer struct {
 	queue, spare batch
 	partBytes    int // in queue.parts
@@ -43,11 +44,13 @@ type writer struct {
 	writing bool
 	called  bool // writeLoop has been woken
 	due     sync.Cond
+	wrote   sync.Cond // broadcast after each write
 
 	room, partRoom gate
 	drained        gate // signalled after each write
 
 	sent, acked uint64 // bytes given to the connection, and known to have been read
+	written     uint64 // sent, as of the last write that has returned
 	reported    uint64 // the last Ack sent
 	buffer      uint64 // what the connection surely takes without blocking
 }
@@ -65,7 +68,7 @@ type part struct {
 }
 
 func (w *writer) init(mu *sync.Mutex, local net.Addr) {
-	w.due.L = mu
+	w.due.L, w.wrote.L = mu, mu
 	switch local.(type) {
 	case *net.TCPAddr: // half of the smallest ring, and the kernel's initial send buffer
 		w.buffer = 16 << 10
@@ -77,6 +80,7 @@ func (w *writer) init(mu *sync.Mutex, local net.Addr) {
 func (w *writer) hasRoom() bool     { return len(w.queue.frames) < maxQueued }
 func (w *writer) hasPartRoom() bool { return w.partBytes < maxQueuedParts }
 func (w *writer) isEmpty() bool     { return len(w.queue.frames) == 0 }
+func (w *writer) queued() uint64    { return uint64(len(w.queue.frames) + w.partBytes) }
 
 // isClear reports whether a sender may queue a frame without waiting at the gate.
 func (w *writer) isClear() bool { return w.room.waiting == 0 && w.hasRoom() }
@@ -124,8 +128,22 @@ func (s *session) flushSoon() {
 // writeLoop. It releases the lock while it writes.
 func (s *session) flushNow() {
 	w := &s.out
-	if !w.writing && !w.isEmpty() && w.sent-w.acked+uint64(len(w.queue.frames)+w.partBytes) <= w.buffer {
+	if !w.writing && !w.isEmpty() && w.sent-w.acked+w.queued() <= w.buffer && s.err == nil {
 		s.write()
+	}
+	s.flushSoon()
+}
+
+// flushAndWait returns once what is now in the queue has been written, or never
+// will be. Only the end of the session cuts it short. It releases the lock meanwhile.
+func (s *session) flushAndWait() {
+	w := &s.out
+	for end := w.sent + w.queued(); w.written < end && (w.writing || s.err == nil); {
+		if w.writing {
+			w.wrote.Wait()
+		} else {
+			s.write()
+		}
 	}
 	s.flushSoon()
 }
@@ -135,7 +153,7 @@ func (s *session) flushNow() {
 func (s *session) flushCall(alone bool) {
 	if s.out.calls++; alone || s.out.calls >= batchCalls {
 		s.flushNow()
-	} else {
+	} else if s.waking == 0 { // otherwise the last to wake flushes
 		s.flushSoon()
 	}
 }
@@ -183,7 +201,7 @@ func (s *session) write() {
 		w.queue.frames = binary.LittleEndian.AppendUint64(wire.Header{Length: 8, Type: wire.Ack}.Append(w.queue.frames), read)
 	}
 	b := w.queue
-	w.sent += uint64(len(b.frames) + w.partBytes)
+	w.sent += w.queued()
 	w.queue, w.partBytes, w.calls, w.pong, w.writing = w.spare, 0, 0, false, true
 	w.room.signal()
 	w.partRoom.signal()
@@ -196,7 +214,8 @@ func (s *session) write() {
 		b.frames = nil
 	}
 	clear(b.parts)
-	w.spare, w.writing = batch{b.frames[:0], b.parts[:0]}, false
+	w.spare, w.writing, w.written = batch{b.frames[:0], b.parts[:0]}, false, w.sent
+	w.wrote.Broadcast()
 	w.drained.signal()
 	if err != nil {
 		s.fail(unavailable("writing to %v: %v", s.raw.RemoteAddr(), err))

@@ -2,18 +2,15 @@ package grpcdirect
 
 import (
 	"context"
-	"encoding/binary"
 	"errors"
 	"io"
+	"slices"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	"github.com/ringlane/ringlane/grpcdirect/internal/wire"
 )
-
-// recordHeader precedes each message in an inbox: its flags, then its size.
-const recordHeader = wire.MessageOverhead
 
 // A stream carries the messages of one call, or the tunnel's bytes, in both
 // directions. One goroutine may send while another receives.
@@ -32,9 +29,9 @@ type stream struct {
 	closed      bool
 	sleeping    bool   // the receiver waits on wake
 	started     bool   // a message has begun to arrive
-	head, tail  *block // the inbox: whole messages, as records
+	head, tail  *block // the inbox: whole messages, each after a frame header with its size and flags
 	recvErr     error  // what follows the inbox; once set, later messages are dropped
-	partial     *block // the record that is arriving in parts
+	partial     *block // the message that is arriving in parts, in the same form
 	partialSize int
 	allowed     int64 // the peer's credit
 	credit      int64
@@ -44,7 +41,7 @@ type stream struct {
 
 	// Owned by the receiver.
 	taken    *block // an earlier inbox
-	offset   int    // of the next record in taken
+	offset   int    // of the next message in taken
 	final    error  // recvErr, as of when taken was taken
 	consumed int    // bytes not yet returned as credit
 	window   int
@@ -78,10 +75,10 @@ func (st *stream) whenClosed() <-chan struct{} {
 	return st.closing
 }
 
-// send queues a message and takes the block over. It reports false if the
+// send queues a message and takes its block over. It reports false if the
 // stream closed or ctx ended first. The caller must then close the stream, and
 // otherwise flush. It releases the lock while it waits.
-func (st *stream) send(ctx context.Context, b *block, flags wire.Flags) bool {
+func (st *stream) send(ctx context.Context, e encoded, flags wire.Flags) bool {
 	s, w := st.session, &st.session.out
 	if st.credit <= 0 {
 		if st.creditGate == nil {
@@ -94,26 +91,39 @@ func (st *stream) send(ctx context.Context, b *block, flags wire.Flags) bool {
 	if !w.isClear() && !s.await(&w.room, w.hasRoom, ctx.Done(), st.whenClosed()) || st.closed {
 		return false
 	}
-	if st.credit -= int64(len(b.data)) + wire.MessageOverhead; st.credit <= 0 {
+	if st.credit -= int64(e.size()) + wire.MessageOverhead; st.credit <= 0 {
 		flags |= wire.Starved
 	}
-	if len(b.data) <= wire.MaxWhole {
-		s.put(wire.Message, flags, st.id, b.data)
-		b.free()
-		return true
+	if e.size() > wire.MaxWhole {
+		return st.sendParts(ctx, e, flags)
 	}
-	s.putUint32(wire.Start, st.id, uint32(len(b.data)))
-	for rest := b.data; ; rest = rest[wire.MaxPart:] {
-		isClear := w.partRoom.waiting == 0 && w.hasPartRoom()
-		if !isClear && !s.await(&w.partRoom, w.hasPartRoom, ctx.Done(), st.whenClosed()) || st.closed {
-			return false // the queue may still refer to b, so it is left to the collector
+	s.put(wire.Message, flags, st.id, e.data)
+	e.free()
+	return true
+}
+
+// sendParts is the rest of send for a large message. When it returns, the
+// session no longer refers to lent bytes.
+func (st *stream) sendParts(ctx context.Context, e encoded, flags wire.Flags) bool {
+	s, w, left := st.session, &st.session.out, e.size()
+	s.putUint32(wire.Start, st.id, uint32(left))
+	for _, piece := range [...][]byte{e.data, e.lent} {
+		for data := range slices.Chunk(piece, wire.MaxPart) {
+			isClear := w.partRoom.waiting == 0 && w.hasPartRoom()
+			if !isClear && !s.await(&w.partRoom, w.hasPartRoom, ctx.Done(), st.whenClosed()) || st.closed {
+				return false // the queue may still refer to the block, so it is left to the collector
+			}
+			if left -= len(data); left > 0 {
+				s.putPart(0, st.id, data, nil)
+			} else {
+				s.putPart(flags, st.id, data, e.block)
+			}
+			if left < len(e.lent) {
+				s.flushAndWait()
+			}
 		}
-		if len(rest) <= wire.MaxPart {
-			s.putPart(flags, st.id, rest, b)
-			return true
-		}
-		s.putPart(0, st.id, rest[:wire.MaxPart], nil)
 	}
+	return true
 }
 
 // admit accounts for a message that begins to arrive, and reports whether to keep it.
@@ -139,18 +149,31 @@ func (st *stream) admit(size int64) (bool, error) {
 	return true, nil
 }
 
-func (st *stream) receiveWhole(message []byte, flags wire.Flags) error {
-	if keep, err := st.admit(int64(len(message))); !keep {
-		return err
+// receiveRun takes the Message frame that begins input, whose header is h, and
+// those of this stream that follow it. It returns how many bytes it has used.
+// A sender of small messages writes hundreds together, and they then cost one copy and one wake-up.
+func (st *stream) receiveRun(h wire.Header, input []byte) (n int, err error) {
+	n = wire.HeaderSize + int(h.Length)
+	if keep, err := st.admit(int64(h.Length)); !keep {
+		return n, err
 	}
-	if need := recordHeader + len(message); st.tail == nil {
-		st.link(newBlock(need))
-	} else if room := cap(st.tail.data); room-len(st.tail.data) < need {
-		st.link(newBlock(max(need, min(4*room, readBufferSize))))
+	// The run stops before any frame that admit would not simply accept.
+	for most := uint32(min(st.maxRecv, wire.MaxWhole)); h.Flags&wire.Last == 0 && st.allowed > 0 && len(input)-n >= wire.HeaderSize; {
+		next := wire.ParseHeader(input[n:])
+		if next.Type != wire.Message || next.Stream != st.id || next.Length > most || int(next.Length) > len(input)-n-wire.HeaderSize {
+			break
+		}
+		h, n = next, n+wire.HeaderSize+int(next.Length)
+		st.allowed -= int64(h.Length) + wire.MessageOverhead
 	}
-	st.tail.data = append(appendRecordHeader(st.tail.data, flags, uint32(len(message))), message...)
-	st.delivered(flags)
-	return nil
+	if st.tail == nil {
+		st.link(newBlock(n))
+	} else if room := cap(st.tail.data); room-len(st.tail.data) < n {
+		st.link(newBlock(max(n, min(4*room, readBufferSize))))
+	}
+	st.tail.data = append(st.tail.data, input[:n]...)
+	st.delivered(h.Flags)
+	return n, nil
 }
 
 func (st *stream) receiveStart(size uint32) error {
@@ -160,14 +183,9 @@ func (st *stream) receiveStart(size uint32) error {
 	if keep, err := st.admit(int64(size)); !keep {
 		return err
 	}
-	st.partialSize = recordHeader + int(size)
-	st.partial = newBlock(st.session.in.advance(st.partialSize))
-	st.partial.data = appendRecordHeader(st.partial.data, 0, size)
+	st.partial, st.partialSize = newBlock(0), wire.HeaderSize+int(size)
+	st.partial.data = st.partial.data[:wire.HeaderSize] // filled in with the last part's flags
 	return nil
-}
-
-func appendRecordHeader(b []byte, flags wire.Flags, size uint32) []byte {
-	return binary.LittleEndian.AppendUint32(append(b, byte(flags)), size)
 }
 
 func (st *stream) link(b *block) {
@@ -197,6 +215,7 @@ func (st *stream) endInput(err error) {
 func (st *stream) wakeReceiver() {
 	if st.sleeping {
 		st.sleeping = false
+		st.session.waking++
 		notify(st.wake)
 	}
 }
@@ -209,14 +228,21 @@ func (st *stream) sleep(ctx context.Context) (ok bool) {
 	if st.wake == nil {
 		st.wake = make(chan struct{}, 1)
 	}
+	s := st.session
 	st.sleeping = true
-	st.session.mu.Unlock()
+	s.mu.Unlock()
 	select {
 	case <-st.wake:
 		ok = true
 	case <-ctx.Done():
 	}
-	st.session.mu.Lock()
+	s.mu.Lock()
+	if !st.sleeping { // wakeReceiver has counted this goroutine
+		if s.waking--; s.waking == 0 {
+			s.flushSoon()
+			s.awake.Signal()
+		}
+	}
 	st.sleeping = false
 	return ok
 }
@@ -233,8 +259,8 @@ func (st *stream) take(ctx context.Context) bool {
 	return true
 }
 
-// next returns the next message, which is valid until the next call. It takes
-// the lock itself, and only when it has used up the messages that it last took.
+// next returns the next message, which lies in st.taken until the next call. It
+// takes the lock itself, and only when it has used up the messages that it last took.
 func (st *stream) next(ctx context.Context) ([]byte, error) {
 	if b := st.taken; b != nil && st.offset == len(b.data) {
 		st.taken, st.offset = b.next, 0
@@ -251,15 +277,16 @@ func (st *stream) next(ctx context.Context) ([]byte, error) {
 	if st.taken == nil {
 		return nil, st.final
 	}
-	record := st.taken.data[st.offset:]
-	size := recordHeader + int(binary.LittleEndian.Uint32(record[1:]))
-	st.offset += size
-	st.consumed += size
-	starved := wire.Flags(record[0])&wire.Starved != 0 && size == len(record) && st.taken.next == nil
+	rest := st.taken.data[st.offset:]
+	h := wire.ParseHeader(rest)
+	end := wire.HeaderSize + int(h.Length)
+	st.offset += end
+	st.consumed += int(h.Length) + wire.MessageOverhead
+	starved := h.Flags&wire.Starved != 0 && end == len(rest) && st.taken.next == nil
 	if st.final == nil && (starved || st.consumed >= st.window/4) {
 		st.returnCredit(starved)
 	}
-	return record[recordHeader:size], nil
+	return rest[wire.HeaderSize:end], nil
 }
 
 // returnCredit takes the lock itself. If the sender ran out of credit although

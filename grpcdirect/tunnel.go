@@ -39,7 +39,7 @@ func (c *tunnelConn) Write(p []byte) (n int, err error) {
 	for chunk := range slices.Chunk(p, wire.MaxWhole) {
 		b := newBlock(len(chunk))
 		b.data = append(b.data, chunk...)
-		if !s.tunnel.send(context.Background(), b, 0) {
+		if !s.tunnel.send(context.Background(), encoded{block: b}, 0) {
 			return n, net.ErrClosed
 		}
 		n += len(chunk)
