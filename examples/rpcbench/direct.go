@@ -14,6 +14,7 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 	pb "google.golang.org/grpc/interop/grpc_testing"
 	"google.golang.org/grpc/metadata"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/ringlane/ringlane/grpcdirect"
 )
@@ -95,6 +96,21 @@ func streamedMessages(ctx context.Context, c pb.BenchmarkServiceClient, reply []
 		for i := 0; i < streamBatch && err == nil; i++ {
 			var response *pb.SimpleResponse
 			if response, err = stream.Recv(); err == nil && !matches(response, reply) {
+				return errWrongReply
+			}
+		}
+		return err
+	}
+}
+
+// decodedMessages uses no connection. It only decodes, as a stream's receiver
+// must, and so shows the most that any transport could give.
+func decodedMessages(_ context.Context, _ pb.BenchmarkServiceClient, reply []byte) func() error {
+	encoded, err := proto.Marshal(&pb.SimpleResponse{Payload: &pb.Payload{Body: reply}})
+	return func() error {
+		for i := 0; i < streamBatch && err == nil; i++ {
+			response := new(pb.SimpleResponse)
+			if err = proto.Unmarshal(encoded, response); err == nil && !matches(response, reply) {
 				return errWrongReply
 			}
 		}

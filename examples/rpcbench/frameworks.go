@@ -40,19 +40,20 @@ type test struct {
 }
 
 var (
-	unary, streamed = workload(unaryCalls), workload(streamedMessages)
+	unary, streamed, decoded = workload(unaryCalls), workload(streamedMessages), workload(decodedMessages)
 
 	tests = map[string]test{
 		"http":          {[2]framework{{serveHTTP, connectHTTP}, {serveHTTP, connectHTTP}}, 1, false},
 		"grpc":          {[2]framework{{serveGRPC, connectGRPC}, {serveGRPC, connectGRPC}}, 1, false},
 		"direct":        {[2]framework{{serveStock, unary.connectStock}, {serveDirect, unary.connectDirect(true)}}, 1, false},
 		"direct-stream": {[2]framework{{serveStock, streamed.connectStock}, {serveDirect, streamed.connectDirect(true)}}, streamBatch, false},
+		"decode-only":   {[2]framework{{serveStock, streamed.connectStock}, {serveStock, decoded.connectStock}}, streamBatch, false},
 		"direct-stock":  {[2]framework{{serveStock, unary.connectStock}, {serveStock, unary.connectDirect(false)}}, 1, true},
 	}
 )
 
 // allTests lists the tests in the order in which they run by default.
-const allTests = "http,grpc,direct,direct-stream,direct-stock"
+const allTests = "http,grpc,direct,direct-stream,decode-only,direct-stock"
 
 var errWrongReply = errors.New("a reply differs from what the server sends")
 

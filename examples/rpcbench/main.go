@@ -4,6 +4,7 @@
 // package net and over Ringlane in alternation, and prints the median ratios.
 // The tests direct, direct-stream and direct-stock compare grpcdirect with
 // grpc-go: unary calls, streamed messages, and unary calls to a stock server.
+// The test decode-only compares grpc-go's stream with merely decoding its messages from memory.
 //
 //	go run ./rpcbench
 //	go run ./rpcbench -tests grpc -callers 32 -time 2s

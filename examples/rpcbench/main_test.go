@@ -39,8 +39,8 @@ func saved(t *testing.T, args ...string) (r report, path string) {
 
 func TestEveryCase(t *testing.T) {
 	r, _ := saved(t, "-rounds=2", "-callers=1,4")
-	if len(r.Results) != 20 {
-		t.Fatalf("%d results, want 5 tests by 2 loads by 2 sides", len(r.Results))
+	if len(r.Results) != 24 {
+		t.Fatalf("%d results, want 6 tests by 2 loads by 2 sides", len(r.Results))
 	}
 	for i, result := range r.Results {
 		ours := "shm"
