@@ -96,10 +96,13 @@ func (p *Publisher) Publish(topic string, data []byte) error {
 	if err := checkMessage(topic, len(data)); err != nil {
 		return err
 	}
-	if p.log != nil {
-		return p.log.publish(topic, len(data), data, nil)
+	switch {
+	case p.log == nil:
+		return p.packets.publish(topic, data)
+	case p.log.publishQuickly(topic, data):
+		return nil
 	}
-	return p.packets.publish(topic, data)
+	return p.log.publish(topic, len(data), data, nil)
 }
 
 // PublishFunc is like Publish, but lets fill build the message in place. It calls
@@ -210,6 +213,9 @@ func (p *Publisher) Flush() error {
 func (p *Publisher) Stats() PublisherStats {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	if p.log != nil {
+		p.log.reclaim()
+	}
 	s := p.stats
 	if p.packets != nil {
 		s.Datagrams, s.Rejects = p.packets.sent, p.packets.conn.rejects()
@@ -229,6 +235,9 @@ func (p *Publisher) Close() error {
 	if p.closed {
 		p.mu.Unlock()
 		return errClosed
+	}
+	if p.log != nil {
+		p.log.reclaim()
 	}
 	healthy := p.err == nil
 	p.closed, p.err = true, errClosed

@@ -214,6 +214,39 @@ func TestShmManyLosslessSubscribers(t *testing.T) {
 	}
 }
 
+// Short messages take a lock of their own. Long ones, stalls, heartbeats and Stats all get in its way.
+func TestShmConcurrentPublishes(t *testing.T) {
+	const goroutines, each = 4, 2000
+	v := shmName(t)
+	s := v.subscriber(t, pubsub.SubscriberConfig{Lossless: true}, pubsub.AllTopics)
+	p := v.publisher(t, pubsub.PublisherConfig{History: smallHistory, MaxStall: patience, Heartbeat: time.Millisecond})
+	size := func(i uint64) int { return int(i%50/49*5000 + i%50) }
+	var wg sync.WaitGroup
+	for g := range goroutines {
+		wg.Go(func() {
+			for i := range uint64(each) {
+				if err := p.Publish(fmt.Sprint(g), payload(nil, i, size(i))); err != nil || i%100 == 0 && p.Stats().Messages <= i {
+					t.Errorf("message %d: %v; %+v", i, err, p.Stats())
+					return
+				}
+			}
+		})
+	}
+	next := map[string]uint64{}
+	for sequence := range uint64(goroutines * each) {
+		m := receiveMessage(t, s)
+		if i := next[m.Topic]; m.Sequence != sequence || !bytes.Equal(m.Data, payload(nil, i, size(i))) {
+			t.Errorf("number %d, which is message %d on %q, is wrong", m.Sequence, i, m.Topic)
+		}
+		next[m.Topic]++
+	}
+	wg.Wait()
+	check(t, p.Close())
+	if err := p.Publish("t", nil); !errors.Is(err, net.ErrClosed) || p.Stats().Messages != goroutines*each {
+		t.Errorf("after Close: %v; %+v", err, p.Stats())
+	}
+}
+
 // Listen gives up waiting for the publisher, which then publishes before it answers.
 func TestShmPublisherThatAnswersLate(t *testing.T) {
 	t.Parallel()

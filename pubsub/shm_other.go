@@ -21,6 +21,8 @@ func startLogWriter(string, *PublisherConfig) (*Publisher, error) { return nil, 
 func startLogReader(string, *SubscriberConfig, []string) (*Subscriber, error) { return nil, errNoShm }
 
 func (*logWriter) publish(string, int, []byte, func([]byte) (int, error)) error { return errNoShm }
+func (*logWriter) publishQuickly(string, []byte) bool                           { return false }
+func (*logWriter) reclaim()                                                     {}
 func (*logWriter) readSlots()                                                   {}
 func (*logWriter) close()                                                       {}
 func (*logReader) receive(context.Context, *Message) error                      { return errNoShm }

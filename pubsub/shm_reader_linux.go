@@ -89,11 +89,15 @@ func (r *logReader) receive(ctx context.Context, m *Message) error {
 			r.current = nil
 			continue
 		}
-		if m.Topic = r.names.Name(topic); m.Topic == "" {
+		name, ok := r.names.Repeated(topic)
+		if !ok {
+			name = r.names.Name(topic)
+		}
+		if name == "" {
 			word.Increment(&r.filtered)
 			continue
 		}
-		m.Data, m.Publisher, m.Sequence, m.From = data, st.id, sequence, r.addr
+		m.Topic, m.Data, m.Publisher, m.Sequence, m.From = name, data, st.id, sequence, r.addr
 		if st.restarted {
 			m.Restarted, st.restarted = true, false
 		}

@@ -25,9 +25,10 @@ type logWriter struct {
 	*Publisher
 	place *meet.Place
 	birth uint64 // on shmlog's clock
+	loan  loan
 
 	// Publisher.mu guards these.
-	ring    *shmlog.Writer
+	ring    *shmlog.Writer // but see loan
 	readers []*follower
 	conns   map[*net.UnixConn]bool // all of them, including those that have not asked yet
 	sweep   bool                   // a subscriber has died
@@ -156,6 +157,7 @@ func (w *logWriter) offer(conn shmlog.Conn, hello shmlog.Hello) error {
 	if !w.admit(conn.UnixConn) {
 		return nil
 	}
+	w.reclaim()
 	o := shmlog.Offer{Waits: w.cfg.MaxStall > 0, Publisher: w.id, Name: w.name, Born: w.birth}
 	switch {
 	case hello.Born < w.birth: // it wants all of our stream, and is told of what has expired
@@ -223,6 +225,7 @@ func (w *logWriter) serve(f *follower) {
 func (w *logWriter) publish(topic string, size int, data []byte, fill func([]byte) (int, error)) (err error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
+	w.reclaim()
 	record := shmlog.RecordSize(len(topic), size)
 	if w.err != nil || w.exclusive || w.cfg.Rate > 0 || !w.ring.Fits(record) {
 		if err := w.prepare(record, size); err != nil {
@@ -242,6 +245,9 @@ func (w *logWriter) publish(topic string, size int, data []byte, fill func([]byt
 	if w.ring.Rung() {
 		w.wakeSleepers()
 	}
+	if w.cfg.Rate == 0 && fill == nil && size <= maxQuick {
+		w.lend()
+	}
 	return nil
 }
 
@@ -250,7 +256,7 @@ func (w *logWriter) prepare(record, size int) error {
 	for w.err == nil && w.exclusive {
 		w.changed.Wait()
 	}
-	if w.err != nil {
+	if w.reclaim(); w.err != nil {
 		return w.err
 	}
 	if record > w.ring.Capacity() {
@@ -317,6 +323,7 @@ func (w *logWriter) slowest(position uint64) (last *follower) {
 
 // readSlots brings the roster up to date.
 func (w *logWriter) readSlots() {
+	w.reclaim()
 	for _, f := range w.readers {
 		at, progress := f.slot.Progress()
 		f.note(at.Position, at.Sequence, progress, w.ring.Oldest().Position)
@@ -343,6 +350,7 @@ func (w *logWriter) runHeartbeat() {
 		if w.ring.Beat(); !w.mu.TryLock() { // PublishFunc may hold it for long
 			continue
 		}
+		w.reclaim()
 		if tail := w.ring.Tail(); tail != w.tails[len(w.tails)-1].Mark {
 			if len(w.tails) == maxTails {
 				w.tails = slices.Delete(w.tails, 0, 1)

@@ -142,22 +142,27 @@ func (s *Subscriber) age() time.Duration { return time.Since(s.born) }
 // After Close it returns net.ErrClosed. If the connection fails for good, it returns the
 // messages that had arrived, and then that failure.
 func (s *Subscriber) Receive(ctx context.Context) (m Message, err error) {
+	err = s.receive(ctx, &m) // Receive is inlined, so the message is built in the caller's frame
+	return m, err
+}
+
+func (s *Subscriber) receive(ctx context.Context, m *Message) (err error) {
 	if !s.receiving.CompareAndSwap(0, 1) {
 		if s.closed.Load() {
-			return m, errClosed
+			return errClosed
 		}
-		return m, invalid("Receive is already running (call it from one goroutine)")
+		return invalid("Receive is already running (call it from one goroutine)")
 	}
 	defer word.Store(&s.receiving, 0)
 	switch {
 	case s.topics.Untouched() && !s.closed.Load():
 		err = invalid("nothing is subscribed to (call Subscribe or SubscribePattern first; AllTopics is every topic)")
 	case s.logs != nil:
-		err = s.logs.receive(ctx, &m)
+		err = s.logs.receive(ctx, m)
 	default:
-		err = s.packets.receive(ctx, &m)
+		err = s.packets.receive(ctx, m)
 	}
-	return m, err
+	return err
 }
 
 // Stats returns the counters. It also works after Close.

@@ -46,7 +46,8 @@ type Reader struct {
 	wake     func() // wakes the writer
 
 	at     Mark   // the next record to return
-	batch  []byte // a copy of the ring from there on
+	batch  []byte // a copy of part of the ring
+	next   int    // the index in batch of the next record
 	lapped bool   // the position has jumped, so the sequence number will too
 	torn   int
 	fence  atomic.Uint32
@@ -59,7 +60,7 @@ func (r *Reader) Accept(subscriber uint64) {
 }
 
 // Batched returns how many copied bytes Next has yet to go through.
-func (r *Reader) Batched() int { return len(r.batch) }
+func (r *Reader) Batched() int { return len(r.batch) - r.next }
 
 // At returns the reader's place.
 func (r *Reader) At() Mark { return r.at }
@@ -76,7 +77,7 @@ func (r *Reader) Ready() bool { return r.header.tail.Load() != r.at.Position }
 //
 // Fill does a bounded amount of work whatever the writer does, and so may copy nothing.
 func (r *Reader) Fill(buffer *Buffer, wanted func(topic []byte) bool) (lost uint64, err error) {
-	r.batch = nil
+	r.batch, r.next = nil, 0
 	defer r.release()
 	tail, expired, oldest := r.header.tail.Load(), r.header.expired.Load(), r.header.oldest.Load()
 	if oldest > r.at.Position {
@@ -160,23 +161,25 @@ func lengths(record []byte) (topic int, data uint32) {
 // Next returns the next record that Fill has copied, or a nil topic if there is
 // none. The slices point into Fill's buffer.
 func (r *Reader) Next() (topic, data []byte, sequence uint64) {
-	b := r.batch
+	b := r.batch[r.next:]
 	if len(b) < recordHeader {
 		return nil, nil, 0
 	}
 	// Whatever is not a whole record in its turn is left for Fill to judge.
 	t, d := lengths(b)
-	size := RecordSize(t, int(min(d, maxData)))
-	if sequence = le.Uint64(b[8:]); t == 0 || d > maxData || size > len(b) || sequence != r.at.Sequence {
+	start := uint64(recordHeader + padded(t))
+	end := start + uint64(d)
+	size := (end + align - 1) &^ (align - 1)
+	if sequence = le.Uint64(b[8:]); t == 0 || size > uint64(len(b)) || sequence != r.at.Sequence {
 		return nil, nil, 0
 	}
-	r.at = Mark{r.at.Position + uint64(size), sequence + 1}
-	if r.batch = b[size:]; len(r.batch) == 0 {
+	r.at = Mark{r.at.Position + size, sequence + 1}
+	if r.next += int(size); r.next == len(r.batch) {
 		r.release()
 	} else {
 		word.Store(&r.slot.sequence, sequence+1)
 	}
-	return b[recordHeader:][:t], b[recordHeader+padded(t):][:d:d], sequence
+	return b[recordHeader : recordHeader+t], b[start:end:end], sequence
 }
 
 // release tells the writer how far the reader has got, and wakes it if it waits for that.

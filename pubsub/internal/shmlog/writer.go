@@ -189,25 +189,41 @@ func (w *Writer) Reserve(topic string, size int) []byte {
 
 // Commit appends the reserved record, with the first size bytes of its data.
 func (w *Writer) Commit(size int) {
-	b := w.ring[w.offset:]
+	b := w.ring[w.offset:][:recordHeader]
 	le.PutUint64(b, uint64(size)|uint64(w.topic)<<32)
 	le.PutUint64(b[8:], w.tail.Sequence)
 	start := w.tail
 	w.tail.Sequence++
 	w.advance(RecordSize(w.topic, size))
 	if w.room > lookAhead+64 {
-		cpu.PrefetchWrite(&w.ring[w.offset+lookAhead])
-		cpu.PrefetchWrite(&w.ring[w.offset+lookAhead+64])
+		ahead := w.ring[w.offset+lookAhead:][:65]
+		cpu.PrefetchWrite(&ahead[0])
+		cpu.PrefetchWrite(&ahead[64])
 	}
-	if start.Position >= w.nextMark {
-		w.marks, w.nextMark = append(w.marks, start), start.Position+uint64(len(w.ring)/marksPerLap)
-		w.header.recent.Store(start.Position)
+	if start.Position >= w.nextMark || start.Sequence%coreEvery == 0 {
+		w.note(start)
 	}
-	if start.Sequence%coreEvery == 0 {
-		if core := uint32(cpu.Core() + 1); core != w.header.core.Load() {
-			w.header.core.Store(core)
-		}
+}
+
+// note does what only some records need.
+func (w *Writer) note(record Mark) {
+	if record.Position >= w.nextMark {
+		w.marks, w.nextMark = append(w.marks, record), record.Position+uint64(len(w.ring)/marksPerLap)
+		w.header.recent.Store(record.Position)
 	}
+	if core := uint32(cpu.Core() + 1); core != w.header.core.Load() {
+		w.header.core.Store(core)
+	}
+}
+
+// Append is Reserve and Commit for a copy of data. It returns false if the record does not fit.
+func (w *Writer) Append(topic string, data []byte) bool {
+	if !w.Fits(RecordSize(len(topic), len(data))) {
+		return false
+	}
+	copy(w.Reserve(topic, len(data)), data)
+	w.Commit(len(data))
+	return true
 }
 
 // Rung reports whether a reader has gone to sleep since it last returned true.

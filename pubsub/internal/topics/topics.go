@@ -85,10 +85,18 @@ type Namer struct {
 
 // Name returns the topic as a string, or "" if it is not subscribed to.
 func (n *Namer) Name(topic []byte) string {
-	if version := n.Set.version.Load(); version != n.version || string(topic) != string(n.last) {
-		n.version, n.last, n.lastName = version, append(n.last[:0], topic...), n.lookUp(topic)
+	if name, ok := n.Repeated(topic); ok {
+		return name
 	}
+	n.version = n.Set.version.Load()
+	n.last, n.lastName = append(n.last[:0], topic...), n.lookUp(topic)
 	return n.lastName
+}
+
+// Repeated is Name for a topic that is the same as the last. It is small enough to be inlined.
+func (n *Namer) Repeated(topic []byte) (name string, ok bool) {
+	ok = string(topic) == string(n.last) && n.Set.version.Load() == n.version
+	return n.lastName, ok
 }
 
 func (n *Namer) lookUp(topic []byte) string {
