@@ -127,9 +127,16 @@ func runPubsubPeer(fills bool, args []string) error {
 	}
 }
 
+// mark sets the kind of p.message. A needless store would hold up the wider load that follows.
+func (p *pubsubPeer) mark(kind byte) {
+	if p.message[0] != kind {
+		p.message[0] = kind
+	}
+}
+
 func (p *pubsubPeer) put(kind byte) error {
 	if len(p.message) < inPlaceFrom {
-		p.message[0] = kind
+		p.mark(kind)
 		return p.pub.Publish(topic, p.message)
 	}
 	return p.pub.PublishFunc(topic, len(p.message), func(b []byte) (int, error) {
@@ -144,10 +151,19 @@ func (p *pubsubPeer) get() (kind byte, err error) {
 	if err != nil {
 		return 0, err
 	}
-	if len(m.Data) != len(p.message) || zeros(m.Data) != uint64(len(m.Data)-1) {
+	if len(m.Data) != len(p.message) || !p.intact(m.Data) {
 		return 0, errCorrupt
 	}
 	return m.Data[0], nil
+}
+
+// intact reads every byte. A comparison starts up faster, but a count reads half as much memory.
+func (p *pubsubPeer) intact(b []byte) bool {
+	if len(b) >= inPlaceFrom {
+		return zeros(b) == uint64(len(b)-1)
+	}
+	p.mark(b[0])
+	return string(b) == string(p.message)
 }
 
 func (p *pubsubPeer) lead(duration time.Duration) error {
