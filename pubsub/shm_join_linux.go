@@ -50,12 +50,16 @@ func startLogReader(address string, cfg *SubscriberConfig, topics []string) (*Su
 	})
 	outcomes, err := r.seek()
 	if err == nil {
+		err = r.watch.open()
+	}
+	if err == nil {
 		err = r.await(offerTimeout, outcomes...)
 	}
 	if err != nil {
 		return nil, errors.Join(shmError("listen", address, err), s.Close())
 	}
 	s.workers.Go(r.runTimer)
+	s.workers.Go(r.watchSilence)
 	return s, nil
 }
 
@@ -218,15 +222,11 @@ func (r *logReader) retire(st *logStream) {
 }
 
 func (r *logReader) runTimer() {
-	timer := time.NewTimer(r.checkSilence())
-	defer timer.Stop()
 	var chores <-chan time.Time
 	for {
 		select {
 		case <-r.done:
 			return
-		case <-timer.C:
-			timer.Reset(r.checkSilence())
 		case <-r.wakeTimer:
 			if chores == nil {
 				chores = time.After(retryDelay)
@@ -253,6 +253,12 @@ func (r *logReader) seekAgain() {
 	}
 }
 
+func (r *logReader) watchSilence() {
+	for open := true; open; {
+		open = r.watch.sleep(r.checkSilence())
+	}
+}
+
 // checkSilence notices publishers whose processes have stopped running, and returns when to
 // look again. That is about once in a Timeout, so that an idle subscriber seldom wakes.
 func (r *logReader) checkSilence() time.Duration {
@@ -265,7 +271,8 @@ func (r *logReader) checkSilence() time.Duration {
 		switch sign := beat + st.log.Tail(); {
 		case sign != st.sign:
 			// The beat's time is only a hint: the publisher may be in another time namespace.
-			since := min(max(time.Duration(shmlog.Now()-beat), 0), timeout*3/4)
+			// Unlike shmlog.Now, the sum takes no system call.
+			since := min(max(time.Duration(r.birth+uint64(now)-beat), 0), timeout*3/4)
 			st.sign, st.strikes, st.deadline = sign, 0, now+timeout-since
 		case now < st.deadline:
 		case st.strikes == 0: // both processes may have been paused, so it gets a little longer
@@ -285,6 +292,7 @@ func (r *logReader) checkSilence() time.Duration {
 func (r *logReader) close() {
 	r.notify()
 	r.place.Withdraw()
+	r.watch.close()
 	for !r.receiving.CompareAndSwap(0, 1) { // a pending Receive is on its way out, and no later one gets in
 		time.Sleep(100 * time.Microsecond)
 	}

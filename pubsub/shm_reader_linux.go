@@ -17,6 +17,7 @@ type logReader struct {
 	*Subscriber
 	place   *meet.Place
 	birth   uint64      // on shmlog's clock
+	watch   kernelTimer // belongs to watchSilence
 	changed atomic.Bool // streams has changed, or one of them has ended or fallen silent
 
 	// Subscriber.mu guards these.

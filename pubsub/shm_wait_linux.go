@@ -2,13 +2,8 @@ package pubsub
 
 import (
 	"context"
-	"errors"
-	"fmt"
-	"os"
 	"sync/atomic"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/ringlane/ringlane/internal/wait"
 	"github.com/ringlane/ringlane/pubsub/internal/shmlog"
@@ -39,9 +34,7 @@ type logWaiter struct {
 	policy    *wait.Policy
 	spinner   wait.Waiter
 	own, peer atomic.Uint32 // the CPUs of this subscriber and of its latest publisher
-	timerFD   int
-	timer     *os.File
-	expiries  [8]byte
+	timer     kernelTimer
 
 	crowd  bool // the latest log has many readers
 	sparse bool // the last sleep outlasted all the naps
@@ -49,13 +42,12 @@ type logWaiter struct {
 }
 
 func (w *logWaiter) open(r *logReader) (err error) {
-	// Go's own timers would sleep for a whole millisecond.
-	if w.timerFD, err = unix.TimerfdCreate(unix.CLOCK_MONOTONIC, unix.TFD_NONBLOCK|unix.TFD_CLOEXEC); err != nil {
-		return fmt.Errorf("create a timer: %w (raise ulimit -n)", err)
+	if err := w.timer.open(); err != nil {
+		return err
 	}
-	w.timer = os.NewFile(uintptr(w.timerFD), "timerfd")
 	if w.policy, err = wait.NewPolicy(wait.Adaptive, wait.Cores{}); err != nil {
-		return errors.Join(err, w.timer.Close())
+		w.timer.close()
+		return err
 	}
 	w.policy.Seats = wait.Seats{Own: &w.own, Peer: &w.peer}
 	w.reader, w.spinner = r, w.policy.Waiter(r)
@@ -64,7 +56,7 @@ func (w *logWaiter) open(r *logReader) (err error) {
 
 func (w *logWaiter) close() {
 	w.policy.Close()
-	w.timer.Close()
+	w.timer.close()
 }
 
 // filled takes note of a batch.
@@ -109,11 +101,8 @@ func (w *logWaiter) wait(ctx context.Context) {
 // nap reports whether there was something to do after one of the naps.
 func (w *logWaiter) nap(ctx context.Context) bool {
 	for d := firstNap; d <= lastNap && ctx.Err() == nil; d *= 2 {
-		if unix.TimerfdSettime(w.timerFD, 0, &unix.ItimerSpec{Value: unix.NsecToTimespec(int64(d))}, nil) != nil {
-			return false
-		}
-		if _, err := w.timer.Read(w.expiries[:]); err != nil || w.reader.Ready() {
-			return err == nil
+		if w.timer.sleep(d) && w.reader.Ready() {
+			return true
 		}
 	}
 	return false
