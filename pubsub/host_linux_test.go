@@ -130,6 +130,9 @@ func TestPublisherThatComesAndGoesDuringAPause(t *testing.T) {
 			watcher.Signal(syscall.SIGSTOP)
 			time.Sleep(time.Second) // a pause long enough to count
 			check(t, publish(known, 0, 200, fixed(5000)))
+			for range 64 { // so that the socket has no room even for a publisher's last Status
+				say(t, known, "t", "")
+			}
 			if comes {
 				p := v.publisher(t, pubsub.PublisherConfig{History: 1 << 20})
 				check(t, errors.Join(publish(p, 0, 200, fixed(5000)), p.Close()))
