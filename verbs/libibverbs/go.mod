@@ -3,7 +3,7 @@ module github.com/ringlane/ringlane/verbs/libibverbs
 go 1.26.0
 
 require (
-	github.com/ringlane/ringlane v0.0.0-20261225152850-3a1d3d6574b6
+	github.com/ringlane/ringlane v0.0.0-20261225172214-09f27d617a6b
 	golang.org/x/sys v0.50.0
 )
 
