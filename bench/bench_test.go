@@ -53,7 +53,11 @@ func rows(t *testing.T, run *results.Run) string {
 	var names []string
 	for _, r := range run.Results {
 		for _, s := range r.Samples {
-			if s.Ops+s.P50+s.ClientCPU+s.Lost == 0 || s.P99 != 0 && !(s.P50 <= s.P99 && s.P99 <= s.P999 && s.P999 <= s.Max) {
+			measured := s.Ops + s.P50 + s.ClientCPU + s.Lost
+			if r.Test == "rest" || strings.HasSuffix(r.Test, "idle") { // a process at rest may use no CPU time at all
+				measured = s.Seconds
+			}
+			if measured == 0 || s.P99 != 0 && !(s.P50 <= s.P99 && s.P99 <= s.P999 && s.P999 <= s.Max) {
 				t.Errorf("%v on %s: implausible sample %+v", r.Case, r.Link, s)
 			}
 		}
