@@ -92,7 +92,12 @@ func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (ne
 	}
 	l, err := lc.listen(ctx, network, address)
 	// The kernel picks a port that is free for TCP, but an rdma listener needs it on RDMA too.
-	for tries := 1; tries < portTries && errors.Is(err, syscall.EADDRINUSE) && asksForAnyPort(address); tries++ {
+	for tries := 1; tries < portTries && asksForAnyPort(address); tries++ {
+		if err == nil && l.inner.RDMAPortTaken() {
+			_ = l.Close()
+		} else if !errors.Is(err, syscall.EADDRINUSE) {
+			break
+		}
 		l, err = lc.listen(ctx, network, address)
 	}
 	if err != nil {

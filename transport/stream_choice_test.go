@@ -168,6 +168,12 @@ func testSquatters(t *testing.T, l st.Link) {
 
 // The kernel's choice of a free TCP port may be taken on RDMA, where an rdma listener needs it too.
 func TestStreamAnyPort(t *testing.T) {
+	for _, network := range []string{st.RDMA, st.TCP} {
+		t.Run(network, func(t *testing.T) { testAnyPort(t, network) })
+	}
+}
+
+func testAnyPort(t *testing.T, network string) {
 	startModel(t)
 	free := plainLink.Listen(t)
 	config, taken := modelLink.ListenConfig(), free.Addr().String()
@@ -181,7 +187,7 @@ func TestStreamAnyPort(t *testing.T) {
 		}
 		return nil
 	}
-	ln, err := config.Listen(t.Context(), st.RDMA, modelLink.Host+":0")
+	ln, err := config.Listen(t.Context(), network, modelLink.Host+":0")
 	if errors.Is(err, unix.ENOPROTOOPT) {
 		t.Skip("choosing a socket's ephemeral ports takes Linux 6.3")
 	}

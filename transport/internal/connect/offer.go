@@ -156,19 +156,22 @@ func (l *Listener) addFastLinks() (Failures, error) {
 		// Its failure costs only the first release's dialers their link.
 		l.oldRDMA, _ = legacy.ListenRDMA(l.address, l.v6only, l.laneOptions(true), &rdmaQueue{listener: l, admitted: map[int][]*admission{}})
 	}
-	if l.required() {
-		// An RDMA port that is taken hides this listener from dialers that have no TCP to fall back to.
-		if l.oldRDMA != nil && !l.Allowed[link.SHM] && !l.shared.Load() && !l.Fabric.IsSet() && errors.Is(l.oldRDMA.Err(), unix.EADDRINUSE) {
-			failures[link.RDMA] = l.oldRDMA.Err()
-			l.closeFastLinks()
-			return failures, l.only(failures)
-		}
+	if l.required() && !l.Allowed[link.SHM] && !l.Fabric.IsSet() && l.RDMAPortTaken() {
+		failures[link.RDMA] = l.oldRDMA.Err()
+		l.closeFastLinks()
+		return failures, l.only(failures)
 	}
 	if !l.Allowed[link.SHM] && !l.Allowed[link.RDMA] {
 		return failures, nil
 	}
 	l.joinProcess()
 	return failures, nil
+}
+
+// RDMAPortTaken reports whether another program has the listener's port on RDMA. That
+// hides the listener from dialers that have no TCP to fall back to.
+func (l *Listener) RDMAPortTaken() bool {
+	return l.oldRDMA != nil && !l.shared.Load() && errors.Is(l.oldRDMA.Err(), unix.EADDRINUSE)
 }
 
 // ListenPath listens on a socket path, if the address is one.

@@ -51,6 +51,9 @@ func (l *Listener) addFastLinks() (Failures, error) {
 func (l *Listener) closeFastLinks()              {}
 func (l *Listener) adopt(tcp *net.TCPConn) *Conn { return plainConn(tcp, l.Settings) }
 
+// RDMAPortTaken is never true, since there is no RDMA.
+func (l *Listener) RDMAPortTaken() bool { return false }
+
 // Failures says why the listener offers no fast link.
 func (l *Listener) Failures() Failures { return l.first }
 
