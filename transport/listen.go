@@ -91,7 +91,7 @@ func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (ne
 		return lc.netConfig().Listen(ctx, network, address)
 	}
 	l, err := lc.listen(ctx, network, address)
-	// The kernel picks a port that is free for TCP, but an rdma listener needs it on RDMA too.
+	// The kernel picks a port that is free for TCP, but dials on the "rdma" network need it on RDMA too.
 	for tries := 1; tries < portTries && asksForAnyPort(address); tries++ {
 		if err == nil && l.inner.RDMAPortTaken() {
 			_ = l.Close()
