@@ -3,6 +3,7 @@
 package transport_test
 
 import (
+	"bufio"
 	"fmt"
 	"io"
 	"math"
@@ -32,8 +33,8 @@ func dialEcho(d *transport.Dialer, address string) (*transport.Conn, error) {
 		return nil, err
 	}
 	_, err = fmt.Fprintf(c, "{\"Script\":%q}\n", st.Echo)
-	for b := []byte{0}; err == nil && b[0] != '\n'; {
-		_, err = io.ReadFull(c, b)
+	if err == nil { // nothing follows the answer, and a read for each byte would make the connection busy
+		_, err = bufio.NewReader(c).ReadString('\n')
 	}
 	if err != nil {
 		_ = c.Close()
