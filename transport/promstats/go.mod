@@ -4,7 +4,7 @@ go 1.26.0
 
 require (
 	github.com/prometheus/client_golang v1.25.0
-	github.com/ringlane/ringlane v0.0.0-20261225172214-09f27d617a6b
+	github.com/ringlane/ringlane v0.0.0-20261225184321-226238cf4ab6
 )
 
 require (

@@ -3,7 +3,7 @@ module github.com/ringlane/ringlane/verbs/libibverbs
 go 1.26.0
 
 require (
-	github.com/ringlane/ringlane v0.0.0-20261225172214-09f27d617a6b
+	github.com/ringlane/ringlane v0.0.0-20261225184321-226238cf4ab6
 	golang.org/x/sys v0.50.0
 )
 
