@@ -5,11 +5,15 @@ package connect
 import (
 	"context"
 	"crypto/rand"
+	"errors"
+	"io"
 	"net"
 	"net/netip"
+	"os"
 	"slices"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"github.com/ringlane/ringlane/transport/internal/link"
@@ -41,13 +45,34 @@ type acceptor struct {
 type acceptedSocket struct {
 	socket
 	greeting []byte // what is left to send of it; the stream writes one call at a time
+	// tookReset says that the kernel's one report of a reset went to a greeting that was sent alone.
+	tookReset atomic.Bool
+}
+
+// orReset gives that report to the first call of the program's that fails, as the kernel would have.
+func (s *acceptedSocket) orReset(call string, err error) error {
+	if s.tookReset.Load() && (err == io.EOF || errors.Is(err, syscall.EPIPE)) && s.tookReset.Swap(false) {
+		return os.NewSyscallError(call, syscall.ECONNRESET)
+	}
+	return err
+}
+
+func (s *acceptedSocket) Read(p []byte) (int, error) {
+	n, err := s.socket.Read(p)
+	return n, s.orReset("read", err)
+}
+
+func (s *acceptedSocket) TryRead(p []byte) (int, error) {
+	n, err := s.socket.TryRead(p)
+	return n, s.orReset("read", err)
 }
 
 func (s *acceptedSocket) Plain() *net.TCPConn { return nil }
 
 func (s *acceptedSocket) Write(p []byte) (int, error) {
 	if len(s.greeting) == 0 || len(p) == 0 {
-		return s.socket.Write(p)
+		n, err := s.socket.Write(p)
+		return n, s.orReset("write", err)
 	}
 	if len(p) > cap(s.greeting)-len(s.greeting) {
 		n, err := s.WriteBuffers(&net.Buffers{p})
@@ -59,7 +84,8 @@ func (s *acceptedSocket) Write(p []byte) (int, error) {
 
 func (s *acceptedSocket) WriteBuffers(v *net.Buffers) (int64, error) {
 	if len(s.greeting) == 0 {
-		return s.socket.WriteBuffers(v)
+		n, err := s.socket.WriteBuffers(v)
+		return n, s.orReset("writev", err)
 	}
 	all := append(net.Buffers{s.greeting}, *v...)
 	n, err := s.socket.WriteBuffers(&all)
@@ -96,8 +122,8 @@ func (l *Listener) greet(c *Conn, sock socket, o *offer, atOnce bool) *acceptor 
 	acceptors.byID[a.id] = a
 	acceptors.Unlock()
 	if atOnce {
-		// An empty socket takes it whole. If it has failed, the program's first call says so.
-		_, _ = sock.Write(a.socket.greeting)
+		_, err := sock.Write(a.socket.greeting) // an empty socket takes it whole
+		a.socket.tookReset.Store(errors.Is(err, syscall.ECONNRESET))
 		a.socket.greeting = nil
 	}
 	return a

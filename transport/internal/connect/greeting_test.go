@@ -153,6 +153,37 @@ func TestForgeries(t *testing.T) {
 	}
 }
 
+// The kernel reports a reset once. If the greeting gets that report, the stream must not seem to end cleanly.
+func TestResetBeforeGreeting(t *testing.T) {
+	leaktest.Check(t)
+	l := must(Listen(testSettings(), Backlog{Conns: 1, Bytes: 1}, listenTCP()))
+	defer l.Close()
+	for name, call := range map[string]func(*Conn) error{
+		"read": func(c *Conn) error {
+			b, err := io.ReadAll(c)
+			if string(b) != "start" {
+				t.Errorf("the bytes before the reset were %q", b)
+			}
+			return err
+		},
+		"write":          func(c *Conn) error { _, err := c.Write([]byte{1}); return err },
+		"vectored write": func(c *Conn) error { _, err := c.WriteBuffers(&net.Buffers{{1}, {2}}); return err },
+	} {
+		client := must(net.DialTCP("tcp", nil, net.TCPAddrFromAddrPort(l.address)))
+		server := newSocket(must(l.socket.AcceptTCP()))
+		must(client.Write([]byte("start")))
+		_, _ = client.SetLinger(0), client.Close()
+		for !server.hungUp() {
+			time.Sleep(time.Millisecond)
+		}
+		c := l.greet(newConn(server.TCPConn), server, l.takeOffer(), true).conn
+		if err := call(c); !errors.Is(err, syscall.ECONNRESET) {
+			t.Errorf("a %s gave %v", name, err)
+		}
+		_ = c.Close()
+	}
+}
+
 // Only both marks together, with values in their ranges, bring a greeting.
 func TestOnlyBothMarksCount(t *testing.T) {
 	leaktest.Check(t)
