@@ -125,7 +125,9 @@ func (s *Stream) awaitRing(l *Lane, need int) (int, error) {
 		if n, _ := l.Receive.Buffered(0); n >= need {
 			return n, nil
 		}
-		s.hangBack(l)
+		if l.shared != nil {
+			s.hangBack(l)
+		}
 	}
 	for {
 		if err := s.check(&in.side); err != nil || in.lane != l {
@@ -165,7 +167,7 @@ func (s *Stream) awaitRing(l *Lane, need int) (int, error) {
 func (s *Stream) hangBack(l *Lane) {
 	last := &s.in.lastLook
 	read, written := l.Receive.Position(), l.Send.Published()
-	if l.shared != nil && written == last.written && read-last.read < trickle {
+	if written == last.written && read-last.read < trickle {
 		for range min(1+(read-last.read)/pauseStep, maxPauses) {
 			l.waiters[link.In].HangBack()
 		}

@@ -49,7 +49,7 @@ func (s *Stream) Write(p []byte) (n int, err error) {
 	out := &s.out
 	out.mu.Lock()
 	// This is writeRing for the usual case, with no call that it can do without.
-	if l := out.lane; l != nil && len(p) > 0 && len(p) <= l.Chunk && out.lent == nil && out.stop.Load() == 0 && l.calm() {
+	if l := out.lane; l != nil && len(p) > 0 && len(p) <= l.Chunk && out.lent == nil && out.stop.Load() == 0 && (l.calm() || !l.peerEnding()) {
 		n, _ = l.Send.Write(p) // what does not fit, or fails, takes the long way
 		if n > 0 && (!l.calm() || l.Signals.PeerAsleep[link.In].Load() != 0) {
 			s.sent(l)

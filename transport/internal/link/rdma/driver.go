@@ -88,10 +88,18 @@ func (d *driver) Poll() {
 	}
 }
 
+// Sent posts first, so that polling adds nothing to the latency. The rest is
+// progress, without its second flush if no completion has come.
 func (d *driver) Sent() {
 	d.mu.Lock()
-	d.flush() // first, so that polling adds nothing to the latency
-	d.progress()
+	if pending, batches := d.flush(), d.batches; d.running {
+		if d.reap(); d.batches != batches || !d.running {
+			pending = d.flush()
+		}
+		if d.needsEvent(pending) {
+			d.progress()
+		}
+	}
 	d.mu.Unlock()
 }
 
@@ -170,17 +178,20 @@ func (d *driver) Confirmed() uint64 {
 // the stream has asked for news, it arranges to be called again without the program.
 func (d *driver) progress() {
 	for d.running {
-		d.reap()
-		pending := d.flush()
-		if pending && d.chore != nil {
-			d.startChore()
-			pending = false
-		}
-		if !pending && !d.awaitsBytes && !d.watched || d.armed || d.leaveToSpinner() {
+		if d.reap(); !d.needsEvent(d.flush()) {
 			return
 		}
 		d.arm() // which misses completions that are already there, so poll again
 	}
+}
+
+// needsEvent reports whether the queue must be armed, since nobody else would take the next completion.
+func (d *driver) needsEvent(pending bool) bool {
+	if pending && d.chore != nil {
+		d.startChore()
+		pending = false
+	}
+	return (pending || d.awaitsBytes || d.watched) && !d.armed && !d.leaveToSpinner()
 }
 
 // leaveToSpinner reports whether a caller is spinning, and will call progress when it stops.
