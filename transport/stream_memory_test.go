@@ -111,3 +111,22 @@ func TestStreamGivesMemoryBack(t *testing.T) {
 	}
 	settles("a lagging stream to shrink", backlog+64<<10, step)
 }
+
+func TestStreamUsedOnceKeepsOnlyItsHeader(t *testing.T) {
+	st.CheckLeaks(t)
+	l := shmLink
+	l.Options.FixedLink = true
+	// A host that stops us in the middle of the exchange makes two uses of it, so each try has a new connection.
+	st.Eventually(t, "the rings' pages to go", func() (gone bool) {
+		a, b := l.Pair(t)
+		st.Works(t, a, b)
+		for i := 0; i < 100 && !gone; i++ {
+			time.Sleep(20 * time.Millisecond)
+			resident, mapped := ringMemory(t)
+			gone = mapped > 0 && resident <= os.Getpagesize()
+		}
+		st.Works(t, a, b)
+		st.Must(t, errors.Join(a.Close(), b.Close()))
+		return gone
+	})
+}

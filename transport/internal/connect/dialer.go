@@ -230,7 +230,7 @@ func (d *dialer) run(ctx context.Context, claim link.Claim, ready <-chan struct{
 	defer d.mu.Unlock()
 	d.cancel()
 	close(d.trying)
-	d.trying, d.stopped = nil, d.stopped || claim.Fixed || result == impossible
+	d.trying, d.cancel, d.stopped = nil, nil, d.stopped || claim.Fixed || result == impossible
 	switch {
 	case d.stopped:
 	case result == attached:
@@ -462,7 +462,6 @@ func (d *dialer) awaitGreeting() {
 	d.mu.Lock()
 	expected := d.expected
 	d.mu.Unlock()
-	counts := d.conn.Counts()
 	switch {
 	case !expected:
 	case d.listener != nil:
@@ -473,7 +472,7 @@ func (d *dialer) awaitGreeting() {
 		d.mu.Lock()
 		d.expected = false
 		d.mu.Unlock()
-	case counts.Written == 0:
+	case d.conn.Counts().Written == 0:
 		awaitUntil(d.conn.Opened.Add(d.HandshakeTimeout), d.first, nil)
 	}
 }

@@ -16,6 +16,9 @@ const (
 	trimAbove  = 16 << 10
 	heavyAbove = 64 << 10
 	keepFor    = 2 * time.Second
+	// A lane that falls idle gives back even its last page, unless it has just come out of
+	// a pause shorter than seldomAfter. One in regular use would only fault it in again.
+	seldomAfter = 10 * time.Second
 
 	// bulkRings is how many times its size a ring must move within one tick to be too small.
 	bulkRings = 8
@@ -28,6 +31,7 @@ type upkeep struct {
 	timer   *time.Timer
 	dormant bool
 	resumed bool // since the last tick
+	regular bool // it has written, and then paused for less than seldomAfter
 
 	read, written uint64 // the cursors at the last tick
 	trimmed       uint64 // the peer's cursor at the last trim
@@ -52,6 +56,7 @@ func (s *Stream) resumeUpkeep() {
 	l.use(func() {
 		if u := &l.upkeep; u.dormant {
 			u.dormant, u.resumed = false, true
+			u.regular = u.written != 0 && time.Since(u.active) < seldomAfter
 			u.timer.Reset(untilTick(tickEvery))
 		}
 	})
@@ -95,6 +100,7 @@ func (l *Lane) tick() {
 			fallthrough
 		default:
 			u.dormant = true
+			trim = trim || !hasSpare && !u.regular && freed == written && freed != u.trimmed
 			s.in.stop.Or(stopDormant)
 			s.out.stop.Or(stopDormant)
 			if l.shared == nil || l.terms.Spills { // on shm every end is reported unasked

@@ -375,6 +375,9 @@ func (d *driver) Trim() {
 		return
 	}
 	data, page := d.segment.sendRing(d.role).Data, os.Getpagesize()
+	if parts[0][0] == parts[1][1] && parts[0][1] == d.segment.Ring { // it is empty, so no page is partly in use
+		parts = [2][2]int{{0, d.segment.Ring}}
+	}
 	for _, part := range parts {
 		if from, to := (part[0]+page-1)&^(page-1), part[1]&^(page-1); from < to {
 			_ = mmap.Release(data[from:to]) // at worst the pages stay
