@@ -22,6 +22,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"path/filepath"
 	"runtime"
 	"strconv"
 	"strings"
@@ -41,6 +42,7 @@ type config struct {
 	oneCore       bool
 	link          transport.Link
 	json, profile string
+	serverGroup   string
 }
 
 func main() {
@@ -60,6 +62,11 @@ func run(args []string, out io.Writer) error {
 	}
 	runtime.GOMAXPROCS(c.procs)
 	if os.Getenv(serverEnv) != "" {
+		if c.serverGroup != "" {
+			if err := os.WriteFile(filepath.Join(c.serverGroup, "cgroup.procs"), []byte("0"), 0); err != nil { // 0 is the writer
+				return fmt.Errorf("-server-group: %w (name a control group that this user may join)", err)
+			}
+		}
 		return serve(c)
 	}
 	return measure(c, args, out)
@@ -76,6 +83,7 @@ func parse(args []string) (*config, error) {
 	flags.DurationVar(&c.duration, "time", 400*time.Millisecond, "length of a trial")
 	flags.BoolVar(&c.oneCore, "one-core", false, "run both processes on one core")
 	flags.IntVar(&c.procs, "procs", 0, "GOMAXPROCS of both processes; 0 is Go's default")
+	flags.StringVar(&c.serverGroup, "server-group", "", "the `directory` of a control group for the server; by default it shares the client's")
 	flags.TextVar(&c.link, "link", transport.LinkSHM, "the `link` to compare with package net: shm, or tcp for the fallback")
 	flags.StringVar(&c.json, "json", "", "save every sample to this `file`")
 	flags.StringVar(&c.profile, "cpuprofile", "", "write `prefix`.client.prof and prefix.server.prof, with samples labelled by link")

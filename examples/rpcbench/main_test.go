@@ -72,6 +72,7 @@ func TestRefusals(t *testing.T) {
 	for want, cmd := range map[string]proctest.Cmd{
 		"use http, grpc":            rpcbench("-tests=soap"),
 		"use 1 to 10000":            rpcbench("-callers=0"),
+		"name a control group":      rpcbench("-server-group", filepath.Join(t.TempDir(), "missing")),
 		"connected on tcp, not shm": rpcbench("-tests=http").WithEnv("RINGLANE_LINKS=tcp"),
 	} {
 		if p := proctest.Start(t, cmd); p.Wait() == nil || !strings.Contains(p.Stderr(), want) {

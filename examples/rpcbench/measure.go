@@ -7,12 +7,16 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"os"
 	"slices"
 	"sync"
 	"time"
 
 	"github.com/ringlane/ringlane/examples/internal/demo"
+	"github.com/ringlane/ringlane/internal/cpu"
 )
+
+var quota = cpu.ReadQuota(os.DirFS("/"))
 
 func measure(c *config, args []string, out io.Writer) (err error) {
 	s, err := startServer(args)
@@ -71,12 +75,12 @@ func trial(c *config, s *server, side side, r *result) error {
 	if err != nil {
 		return err
 	}
-	clientBefore, start := cpuTime(), time.Now()
+	throttledBefore, clientBefore, start := quota.Throttled(), cpuTime(), time.Now()
 	each, err := load(callers, gap, c.duration)
 	if err != nil {
 		return err
 	}
-	elapsed, clientCPU := time.Since(start), cpuTime()-clientBefore
+	elapsed, clientCPU, throttled := time.Since(start), cpuTime()-clientBefore, quota.Throttled()-throttledBefore
 	serverAfter, err := s.cpuTime()
 	if err != nil {
 		return err
@@ -88,7 +92,7 @@ func trial(c *config, s *server, side side, r *result) error {
 	r.Samples = append(r.Samples, sample{
 		Seconds: elapsed.Seconds(), Ops: float64(batch * len(all)),
 		ClientCPU: clientCPU.Seconds(), ServerCPU: (serverAfter - serverBefore).Seconds(),
-		P50: quantile(0.5), P99: quantile(0.99), P999: quantile(0.999), Max: quantile(1),
+		P50: quantile(0.5), P99: quantile(0.99), P999: quantile(0.999), Max: quantile(1), Throttled: throttled.Seconds(),
 	})
 	return nil
 }

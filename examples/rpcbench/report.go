@@ -27,11 +27,12 @@ type report struct {
 }
 
 type machine struct {
-	CPU        string `json:"cpu"`
-	Cores      int    `json:"cores"`
-	GOMAXPROCS int    `json:"gomaxprocs"`
-	Kernel     string `json:"kernel"`
-	Go         string `json:"go"`
+	CPU        string  `json:"cpu"`
+	Cores      int     `json:"cores"`
+	GOMAXPROCS int     `json:"gomaxprocs"`
+	Kernel     string  `json:"kernel"`
+	Go         string  `json:"go"`
+	Quota      float64 `json:"cpu_quota,omitzero"`
 }
 
 type result struct {
@@ -53,6 +54,7 @@ type sample struct {
 	P99       float64 `json:"p99_ns"`
 	P999      float64 `json:"p999_ns"`
 	Max       float64 `json:"max_ns"`
+	Throttled float64 `json:"throttled_seconds,omitzero"` // the client's control group
 }
 
 func (s sample) rate() float64 { return s.Ops / s.Seconds }
@@ -61,7 +63,7 @@ func (s sample) cpu() float64  { return 1e6 * (s.ClientCPU + s.ServerCPU) / s.Op
 
 // newReport prints the table's heading.
 func newReport(c *config, args []string, out io.Writer) *report {
-	m := machine{CPU: runtime.GOARCH, Cores: runtime.NumCPU(), GOMAXPROCS: runtime.GOMAXPROCS(0), Go: runtime.Version()}
+	m := machine{CPU: runtime.GOARCH, Cores: runtime.NumCPU(), GOMAXPROCS: runtime.GOMAXPROCS(0), Go: runtime.Version(), Quota: quota.Cores}
 	info, _ := os.ReadFile("/proc/cpuinfo") // the description is optional
 	if name := regexp.MustCompile(`model name\s*: (.*)`).FindSubmatch(info); name != nil {
 		m.CPU = string(name[1])
