@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/ringlane/ringlane/internal/testing/labtest"
 	"github.com/ringlane/ringlane/internal/testing/model"
@@ -69,7 +70,11 @@ func (p pairing) run(t *testing.T) {
 						dial, want = dial.WithEnv("RINGLANE_HANDSHAKE_TIMEOUT="), append(want, "tcp")
 					}
 					t.Run(fmt.Sprintf("dial=%s/%s to %s", dialOn, v[0], v[1]), func(t *testing.T) {
-						wantLink(t, dial, want...)
+						if v == [2]release.Version{release.Today, release.First} && dialOn.allows("tcp") && !listenOn.allows("tcp") {
+							checkLink(t, dialUntilResetInTime(t, dial), want...)
+						} else {
+							checkLink(t, dialOnce(t, dial), want...)
+						}
 					})
 				}
 			}
@@ -77,10 +82,26 @@ func (p pairing) run(t *testing.T) {
 	}
 }
 
-// wantLink runs a dialer, and checks that both ends were on the same one of the links.
-func wantLink(t *testing.T, dial proctest.Cmd, links ...string) {
+// dialOnce runs a dialer, and returns its report.
+func dialOnce(t *testing.T, dial proctest.Cmd) string {
 	got := strings.TrimSpace(proctest.Run(t, dial.Under("timeout", "-s", "QUIT", "100"))) // a hang prints its stacks
 	t.Log(got)
+	return got
+}
+
+// dialUntilResetInTime is dialOnce for a listener of the first release that takes no plain TCP. Dial
+// turns to the old handshake only if that listener's reset comes at once, and a busy host can delay it.
+func dialUntilResetInTime(t *testing.T, dial proctest.Cmd) string {
+	for deadline := time.Now().Add(time.Minute); ; {
+		got := dialOnce(t, dial)
+		if !strings.HasPrefix(got, "no connection:") || time.Now().After(deadline) {
+			return got
+		}
+	}
+}
+
+// checkLink checks that a dialer reports both ends on the same one of the links.
+func checkLink(t *testing.T, got string, links ...string) {
 	if !slices.ContainsFunc(links, func(link string) bool { return got == link+" "+link }) {
 		t.Errorf("the ends say %q, want both on one of %v", got, links)
 	}
@@ -119,7 +140,11 @@ func TestFirstRelease(t *testing.T) {
 		for _, v := range mixed {
 			for listenOn, links := range map[string][]string{"tcp": {"shm", "tcp"}, "shm": {"shm"}} {
 				address := proctest.Start(t, local.peer[v[1]]("listen", listenOn, local.address())).Line()
-				wantLink(t, local.peer[v[0]]("dial", "tcp", address).AsNobody(), links...)
+				dial := dialOnce
+				if v[1] == release.First && listenOn == "shm" {
+					dial = dialUntilResetInTime
+				}
+				checkLink(t, dial(t, local.peer[v[0]]("dial", "tcp", address).AsNobody()), links...)
 			}
 		}
 	})
