@@ -53,17 +53,22 @@ func TestLabStreamBulk(t *testing.T) {
 	before := rnr()
 
 	t.Setenv("RINGLANE_HANDSHAKE_TIMEOUT", st.Patience.String()) // the default does not allow for emulation
-	c := dialOn(t, new(transport.Dialer), p.Address, st.RDMA)
+	conn, err := transport.Dial("tcp", p.Address)
+	st.Must(t, err)
+	c := st.Keep(t, st.Ours(conn))
+	st.AwaitRetry(c)
+	st.Equal(t, "the first link", st.LinkOf(c), st.RDMA)
 	wantReason(t, c.Fallback(), st.SHM, transport.ReasonRoute)
 	st.Must(t, errors.Join(st.SwapBytes(c, st.Scale(0, 16<<20, 256<<20)), c.Close()))
 
 	// Tiny writes to a reader that is not reading wait for it.
 	slow := p.Open(t, st.Echo)
 	p.Freeze(t)
-	_, err := st.CopyPattern(slow, 1, 5000, 4)
+	_, err = st.CopyPattern(slow, 1, 5000, 4)
 	st.Must(t, err)
 	p.Thaw()
 	_, err = st.ReadPattern(slow, 1, 5000)
+	st.AwaitRetry(slow)
 	st.Must(t, errors.Join(err, slow.Close()))
 	st.Equal(t, "the count of receiver-not-ready events", rnr(), before)
 
@@ -124,7 +129,7 @@ var noAccessRole = proctest.Register("stream-no-access", func(args []string) err
 
 func TestLabStreamPrivileges(t *testing.T) {
 	l := inLab(t)
-	address := proctest.Start(t, droppingRole.Cmd(l.Host+":0")).Line()
+	address := proctest.Start(t, droppingRole.Cmd(l.Host+":0").WithEnv("RINGLANE_HANDSHAKE_TIMEOUT="+st.Patience.String())).Line()
 	for _, link := range []st.Link{l, shmLink, plainLink} {
 		c := link.Dial(t, address)
 		st.Pass(t, c, c, 100_000)

@@ -8,6 +8,7 @@ import (
 	"io"
 	"net"
 	"path/filepath"
+	"slices"
 	"testing"
 	"time"
 
@@ -89,7 +90,27 @@ func LinkOf(c net.Conn) string {
 	return Net
 }
 
+// AwaitRetry waits while c is off rdma because its path fell silent. In the lab a guest that pauses
+// for a second does that to a lane, or to its set-up, and the dialer then tries again by itself.
+func AwaitRetry(c net.Conn) {
+	ours, ok := c.(*transport.Conn)
+	if !ok || !labtest.In() {
+		return
+	}
+	silent := func(f *transport.LinkError) bool {
+		return f.Link == transport.LinkRDMA && (f.Reason == transport.ReasonTimeout || f.Reason == transport.ReasonFailed)
+	}
+	for deadline := time.Now().Add(Patience / 4); time.Now().Before(deadline); time.Sleep(10 * time.Millisecond) {
+		if !slices.ContainsFunc(ours.Fallbacks(), silent) && ours.Stats().LastMove != transport.ReasonFailed {
+			return
+		}
+	}
+}
+
 func (l Link) check(c net.Conn) error {
+	if l.Name == RDMA {
+		AwaitRetry(c)
+	}
 	if LinkOf(c) == l.Name {
 		return nil
 	}

@@ -6,10 +6,12 @@ import (
 	"encoding/json"
 	"fmt"
 	"net"
+	"slices"
 	"syscall"
 	"testing"
 
 	"github.com/ringlane/ringlane/internal/testing/proctest"
+	"github.com/ringlane/ringlane/transport"
 )
 
 // A Peer is a server that runs a [Script] of the client's choice on each connection.
@@ -89,7 +91,7 @@ func (p *Peer) OpenWith(t testing.TB, r Request) Conn {
 	return c
 }
 
-// Ask makes a request on a new connection to a peer, and checks that both ends are on one link.
+// Ask makes a request on a new connection to a peer, and checks that this end is, or has been, on the peer's link.
 func Ask(c net.Conn, r Request) error {
 	_, err := request(c, r)
 	return err
@@ -101,10 +103,17 @@ func request(c net.Conn, r Request) (greeting, error) {
 	}
 	g, err := readJSON[greeting](c)
 	kernel := func(link string) bool { return link == Net || link == TCP }
-	if own := LinkOf(c); err == nil && g.Link != own && (!kernel(own) || !kernel(g.Link)) {
+	if own := LinkOf(c); err == nil && g.Link != own && (!kernel(own) || !kernel(g.Link)) && !hasMovedTo(c, g.Link) {
 		err = fmt.Errorf("this end is on %s and the peer's on %s", own, g.Link)
 	}
 	return g, err
+}
+
+// hasMovedTo reports whether one of c's moves was to a link. A peer that sends straight after its
+// answer fills the ring, so a pause of this process may move the connection before the answer is read.
+func hasMovedTo(c net.Conn, link string) bool {
+	ours, ok := c.(*transport.Conn)
+	return ok && slices.ContainsFunc(ours.Moves(), func(m transport.Move) bool { return m.To.String() == link })
 }
 
 // SwapBytes sends and receives size bytes at once on a new connection to a peer. It checks each
