@@ -13,21 +13,30 @@ import (
 	"github.com/ringlane/ringlane/internal/testing/proctest"
 )
 
-const patience = 30 * time.Second
+const patience = time.Minute
 
 // Netem sets the faults on what the guest sends, such as "delay 2ms loss 5% reorder 25%", until
 // the test ends. The first call must come before any RDMA traffic, with "" if need be: adding the
 // queue drops a packet locally, which fails a Soft-RoCE queue pair. Later calls only change it.
+// The queue outlasts the test, with no faults, since removing it could fail the kernel's own queue pair.
 func (g Guest) Netem(t testing.TB, faults string) {
 	t.Helper()
+	g.Shell(t, "tc qdisc replace "+netem(faults))
+	// The queue is gone if the guest has been restored.
+	t.Cleanup(func() {
+		g.Shell(t, "if [[ $(tc qdisc show dev eth0) == *netem* ]]; then tc qdisc change "+netem("")+"; fi")
+	})
+}
+
+// netem returns tc's arguments for a queue with the faults.
+func netem(faults string) string {
 	// netem keeps its old value for any of these that a change does not mention.
 	for _, fault := range []string{"corrupt", "reorder", "rate"} {
 		if !strings.Contains(faults, fault) {
 			faults += " " + fault + " 0"
 		}
 	}
-	g.Shell(t, "tc qdisc replace dev eth0 root netem limit 100000 "+faults)
-	t.Cleanup(func() { g.Shell(t, "tc qdisc del dev eth0 root 2>/dev/null || true") })
+	return "dev eth0 root netem limit 100000 " + faults
 }
 
 // Restore puts the guest's network back as it was at boot: the first card alone, with a new RDMA

@@ -19,8 +19,9 @@ import (
 	"github.com/ringlane/ringlane/mmap"
 )
 
-// Patience is how long Check waits for things to be released.
-const Patience = 20 * time.Second
+// Patience is how long Check waits for things to be released. Soft-RoCE can take 50 seconds to
+// destroy a queue pair whose packet is stuck in a queue.
+const Patience = time.Minute
 
 // Check fails the test if, once its other cleanups have run, the process holds something that it
 // does not hold now. Call it first. A leak is excused if its description (a goroutine's stack,
