@@ -78,12 +78,18 @@ func TestLabStreamTwoCards(t *testing.T) {
 	// This process may have listed its addresses before the second card came up.
 	var circuits []*circuit
 	carried := map[string]int{}
-	for len(carried) < 2 || len(circuits) < 4 {
+	// A card whose handshake was slow is passed over for some seconds.
+	for deadline := time.Now().Add(st.Patience / 2); len(carried) < 2 || len(circuits) < 4; {
+		if time.Now().After(deadline) {
+			t.Fatalf("the connections do not spread: %v", carried)
+		}
 		c := startCircuit(t, p)
 		c.flowsOn(t, transport.LinkRDMA)
-		carried[c.Route().Device]++
-		if circuits = append(circuits, c); len(circuits) > 12 {
-			t.Fatalf("the connections do not spread: %v", carried)
+		if device := c.Route().Device; device != "" && carried[device] < 3 {
+			carried[device]++
+			circuits = append(circuits, c)
+		} else {
+			c.finish(t)
 		}
 	}
 	t.Logf("connections by card: %v", carried)
@@ -137,24 +143,26 @@ func TestLabStreamReusePort(t *testing.T) {
 		_, err := io.ReadFull(c, pid)
 		st.Must(t, err)
 		st.Pass(t, c, c, 1000)
+		st.AwaitRetry(c)
 		st.Equal(t, "the link", st.LinkOf(c), st.RDMA)
 		served[string(pid)]++
 	}
 }
 
 // crowdRole makes args[1] connections to the peer at args[0]. Then it keeps 20 of
-// them busy until they are on rdma, and prints how long that took, for three such sets.
+// them busy until they are on rdma, for three such sets. It prints how long 100 dials took, and then each set.
 var crowdRole = proctest.Register("stream-lab-crowd", func(args []string) error {
 	count, err := strconv.Atoi(args[1])
 	if err != nil {
 		return err
 	}
-	conns := make([]*transport.Conn, count)
+	conns, start := make([]*transport.Conn, count), time.Now()
 	for i := range conns {
 		if conns[i], err = dialEcho(new(transport.Dialer), args[0]); err != nil {
 			return err
 		}
 	}
+	fmt.Println(time.Since(start) * 100 / time.Duration(count))
 	const busy = 20
 	for range 3 {
 		onTCP := slices.DeleteFunc(slices.Clone(conns), func(c *transport.Conn) bool { return c.Link() != transport.LinkTCP })
@@ -223,14 +231,17 @@ func TestLabStreamCrowd(t *testing.T) {
 	crowd := proctest.Start(t, labtest.Unprivileged(crowdRole.Cmd(p.Address, strconv.Itoa(st.Scale(0, 100, 1000)))))
 	crowd.Timeout = st.Patience
 	var times []time.Duration
-	for range 3 {
+	for range 4 {
 		took, err := time.ParseDuration(crowd.Line())
 		st.Must(t, err)
 		times = append(times, took)
 	}
-	// Load on the host can spoil any one of the times, but a fault spoils them all.
-	if t.Logf("20 busy connections were on rdma after %v", times); slices.Min(times) > 10*time.Second {
-		t.Error("want at most 10 s")
+	// Load on the host can spoil any one of the times, but a fault spoils them all. A host that
+	// is slow throughout shows that in the dials, which take less than the limit on an idle one.
+	dials, times := times[0], times[1:]
+	t.Logf("100 dials took %v, and 20 busy connections were on rdma after %v", dials, times)
+	if limit := max(10*time.Second, dials); slices.Min(times) > limit {
+		t.Errorf("want at most %v", limit)
 	}
 	t.Log(crowd.Line())
 	crowd.Success()

@@ -51,16 +51,28 @@ type circuit struct {
 	finishing        atomic.Bool
 	written, read    int
 	longestPause     atomic.Int64 // between two reads
+	underWay         atomic.Int64 // bytes that have not come back yet
 }
 
-// pacedWriter leaves the emulated processors time for the scripts that cause faults.
+// pacedWriter leaves the emulated processors time for the scripts that cause faults. While the echo
+// lags it only trickles: a backlog on TCP would keep the peer from reading a new lane, which would be left as stopped.
 type pacedWriter struct{ *circuit }
 
-func (w pacedWriter) Write(p []byte) (int, error) {
-	if time.Sleep(5 * time.Millisecond); w.finishing.Load() {
-		return 0, io.EOF
+func (w pacedWriter) Write(p []byte) (n int, err error) {
+	for n < len(p) && err == nil {
+		if time.Sleep(5 * time.Millisecond); w.finishing.Load() {
+			return n, io.EOF
+		}
+		piece := p[n:]
+		if w.underWay.Load() > 64<<10 {
+			piece = piece[:1]
+		}
+		var step int
+		step, err = w.Conn.Write(piece)
+		w.underWay.Add(int64(step))
+		n += step
 	}
-	return w.Conn.Write(p)
+	return n, err
 }
 
 type timedReader struct{ *circuit }
@@ -68,6 +80,7 @@ type timedReader struct{ *circuit }
 func (r timedReader) Read(p []byte) (int, error) {
 	start := time.Now()
 	n, err := r.Conn.Read(p)
+	r.underWay.Add(-int64(n))
 	r.longestPause.Store(max(r.longestPause.Load(), int64(time.Since(start))))
 	return n, err
 }
@@ -76,7 +89,9 @@ func startCircuit(t *testing.T, p *st.Peer) *circuit {
 	t.Helper()
 	conn, err := dialEcho(p.Link.Dialer(), p.Address)
 	st.Must(t, err)
-	c := &circuit{Conn: st.Keep(t, conn)}
+	// Each wait for a circuit has its own limit. That of Keep would be for all of a test's rounds.
+	t.Cleanup(func() { _ = conn.Close() })
+	c := &circuit{Conn: conn}
 	c.writing = st.Go(func() (err error) {
 		c.written, err = st.CopyPattern(pacedWriter{c}, 1, math.MaxInt, 16<<10)
 		return err
