@@ -267,16 +267,22 @@ func testRefusals(r *rig) {
 		small := r.bound(cm.Config{}, r.self)
 		r.ok(small.Listen(2))
 		first, held, _ := r.dial(small, cm.Params{})
-		second := r.resolved(cm.Config{}, small.LocalAddr())
-		r.ok(second.StartConnect(cm.Params{QPN: spareQPN + 1}))
-		_, err := r.resolved(cm.Config{}, small.LocalAddr()).Connect(r.ctx, cm.Params{QPN: spareQPN + 2})
-		r.fails(err, cm.RejectConsumer, "backlog")
+		// The kernel may deliver the next two in either order.
+		results := make(chan error, 2)
+		for i := range uint32(cap(results)) {
+			id := r.resolved(cm.Config{}, small.LocalAddr())
+			go func() {
+				_, err := id.Connect(r.ctx, cm.Params{QPN: spareQPN + 1 + i})
+				results <- err
+			}()
+		}
+		r.fails(<-results, cm.RejectConsumer, "backlog")
 		if small.Overflows() != 1 {
 			r.Errorf("%d overflows", small.Overflows())
 		}
 		// Closing the listener rejects only the request that nobody has taken.
 		r.ok(small.Close())
-		r.next(second, cm.EventRejected)
+		r.fails(<-results, unix.ECONNREFUSED, "")
 		r.ok(held.Accept(r.ctx, cm.Params{}))
 		r.exchange(held, first)
 	})

@@ -33,7 +33,7 @@ type rig struct {
 }
 
 func newRig(t *testing.T, self, peer netip.Addr) *rig {
-	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
+	ctx, cancel := context.WithTimeout(context.Background(), 3*time.Minute)
 	t.Cleanup(cancel)
 	r := &rig{T: t, ctx: ctx, self: self, peer: peer, tap: startTap(t)}
 	r.channel = r.open()

@@ -17,15 +17,25 @@ import (
 	"github.com/ringlane/ringlane/verbs"
 )
 
-// checkShares runs a transfer, of which each of two cards must carry 40%.
-func checkShares(t *testing.T, p *Peer, total int64, transfer func() error) {
+// checkShares runs a transfer, of which each of two cards must carry 40%, and the stream nothing.
+// It tries again after a failover, which a peer's host that pauses for two seconds causes.
+func (s setting) checkShares(t *testing.T, p *Peer, total int64, transfer func() error) {
 	t.Helper()
-	before := p.Stats().Devices
-	st.Must(t, transfer())
-	after := p.Stats().Devices
-	st.Equal(t, "devices", len(after), 2)
-	for name, bytes := range after {
-		share := float64(bytes-before[name]) / float64(total)
+	var before, after Stats
+	for range 3 {
+		s.awaitPath(t, p)
+		before = p.Stats()
+		st.Must(t, transfer())
+		if after = p.Stats(); after.Failovers == before.Failovers {
+			break
+		}
+	}
+	st.Equal(t, "failovers", after.Failovers, before.Failovers)
+	st.Equal(t, "bytes streamed", after.Streamed, before.Streamed)
+	st.Equal(t, "bytes mapped", after.Mapped, 0)
+	st.Equal(t, "devices", len(after.Devices), 2)
+	for name, bytes := range after.Devices {
+		share := float64(bytes-before.Devices[name]) / float64(total)
 		if t.Logf("%s carried %.0f%%", name, 100*share); share < 0.4 {
 			t.Errorf("%s carried %.0f%%, want 40%%", name, 100*share)
 		}
@@ -38,7 +48,7 @@ func TestStriping(t *testing.T) {
 	a, b := s.pair(t)
 	const size = 8 << 20
 	local, remote := alloc(t, a, 1, size, 0), alloc(t, b, 2, size, RemoteRead)
-	checkShares(t, a, size, func() error { return a.Read(t.Context(), local, remote.Handle(), whole(local)) })
+	s.checkShares(t, a, size, func() error { return a.Read(t.Context(), local, remote.Handle(), whole(local)) })
 	same(t, "what was read", local.Bytes(), remote.Bytes())
 	if moved := m.Counters().Cards[1].Bytes; moved < size*4/10 {
 		t.Errorf("the second card saw %d bytes", moved)
@@ -246,10 +256,9 @@ func TestLabTwoCards(t *testing.T) {
 	p := s.dial(t, address)
 	const size, times = 512 << 10, 20
 	m := newMirror(t, p, ask(t, p, "alloc 7 %d %d", size, readWrite), 7)
-	checkShares(t, p, size*times, func() error { return p.Read(t.Context(), m.local, m.remote, repeated(m.local, times)...) })
-	checkShares(t, p, size*times, func() error { return p.Write(t.Context(), m.local, m.remote, repeated(m.local, times)...) })
+	s.checkShares(t, p, size*times, func() error { return p.Read(t.Context(), m.local, m.remote, repeated(m.local, times)...) })
+	s.checkShares(t, p, size*times, func() error { return p.Write(t.Context(), m.local, m.remote, repeated(m.local, times)...) })
 	copy(m.wantLocal, m.wantRemote)
-	s.checkPath(t, p)
 
 	for _, guest := range []labtest.Guest{labtest.Peer, labtest.Self}[:st.Scale(1, 1, 2)] {
 		ctx, stop := context.WithCancel(t.Context())

@@ -354,7 +354,8 @@ func TestLabPacketUnansweredLookup(t *testing.T) {
 func TestLabPacketWithRDMACore(t *testing.T) {
 	r := labRig(t)
 	const count, port = 10, 7174
-	foreign, message := transport.PacketConfig{NoPorts: true}, string(make([]byte, 100))
+	// These tools answer one look-up at most.
+	foreign, message := transport.PacketConfig{NoPorts: true, PeerLifetime: time.Hour}, string(make([]byte, 100))
 	self, peer := r.ip.String(), labtest.Peer.IPv4().String()
 	read := func(c *transport.PacketConn) netip.AddrPort {
 		n, from, err := c.ReadFromAddrPort(make([]byte, 200))
@@ -370,9 +371,18 @@ func TestLabPacketWithRDMACore(t *testing.T) {
 	}
 	tool.Success()
 
-	client, at := r.listenOn(0, foreign), netip.AddrPortFrom(labtest.Peer.IPv4(), port)
-	tool = labtest.Peer.Start(t, proctest.Command("udaddy", "-b", peer))
-	labtest.Peer.AwaitListener(t, port)
+	// A look-up that is repeated, because its answer is slow, takes another udaddy.
+	client, at := r.adopt(foreign.ListenPacket(t.Context(), "ud", self+":0")), netip.AddrPortFrom(labtest.Peer.IPv4(), port)
+	for attempt := 1; ; attempt++ {
+		tool = labtest.Peer.Start(t, proctest.Command("udaddy", "-b", peer))
+		labtest.Peer.AwaitListener(t, port)
+		r.check(client.SetDeadline(time.Now().Add(packetPatience)))
+		if _, err := client.MaxPayload(at); err == nil || attempt == 5 {
+			r.check(err)
+			break
+		}
+		tool.Kill()
+	}
 	for range count {
 		r.send(client, message, at)
 	}

@@ -122,6 +122,7 @@ func TestLabFixesWork(t *testing.T) {
 
 func TestLabReportAgainstAPeer(t *testing.T) {
 	labtest.Need(t)
+	t.Setenv("RINGLANE_HANDSHAKE_TIMEOUT", "20s") // the peer tests its device within its first handshake
 	peer := addressOfPeer(labtest.Peer.Start(t, peerRole.Cmd(labtest.Peer.IPv4().String()+":0")))
 	file := filepath.Join(t.TempDir(), "report.json")
 	r := doctor(t, thisHost(), "-report", file, peer)

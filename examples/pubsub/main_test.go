@@ -51,8 +51,10 @@ func TestOneHost(t *testing.T) {
 
 func TestLabTwoHosts(t *testing.T) {
 	labtest.Need(t)
-	subscriber := labtest.Peer.Start(t, program.Cmd("-role", "subscribe", "-network", "ud", "-interface", labtest.Interface, "-topics", "ACME"))
+	// Otherwise the publisher would be gone before a subscriber that had paused could ask for repairs.
+	common := []string{"-network", "ud", "-interface", labtest.Interface, "-lossless"}
+	subscriber := labtest.Peer.Start(t, program.Cmd(append(common, "-role", "subscribe", "-topics", "ACME")...))
 	subscriber.Expect("listening")
-	proctest.Run(t, program.Cmd("-role", "publish", "-network", "ud", "-interface", labtest.Interface, "-count", "3000"))
+	proctest.Run(t, program.Cmd(append(common, "-role", "publish", "-wait", "1", "-count", "3000")...))
 	wantLines(t, subscriber.Success(), "subscriber to ACME: 1000 quotes, 0 lost")
 }
