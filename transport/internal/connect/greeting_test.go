@@ -184,6 +184,43 @@ func TestResetBeforeGreeting(t *testing.T) {
 	}
 }
 
+// A fast link would pass by the routing of a socket that is bound to a device. The binding
+// may be the caller's or, as with ip vrf exec, come from outside.
+func TestBoundSocketStaysOnTCP(t *testing.T) {
+	leaktest.Check(t)
+	l := must(Listen(testSettings(), Backlog{Conns: 1, Bytes: 1}, listenTCP()))
+	defer l.Close()
+	bind := func(_, _ string, raw syscall.RawConn) (err error) {
+		_ = raw.Control(func(fd uintptr) { err = syscall.BindToDevice(int(fd), "lo") })
+		return err
+	}
+	for name, d := range map[string]*net.Dialer{"by Control": {Control: bind}, "from outside": {}} {
+		c := must(Dial(t.Context(), testSettings(), d, l.address.String()))
+		if d.Control == nil { // no greeting can have come, since nobody has accepted
+			if err := bind("", "", newSocket(c.Socket).raw); err != nil {
+				t.Fatal(err)
+			}
+		}
+		accepted := must(l.Accept())
+		if c.Settle(); c.Link() != link.TCP || c.Failures()[link.SHM] != errSteered {
+			t.Errorf("bound %s: on link %d, because %v", name, c.Link(), c.Failures()[link.SHM])
+		}
+		_, _ = c.Close(), accepted.Close()
+	}
+}
+
+// Some kernels cannot read IPV6_V6ONLY on an MPTCP listener, nor can any on the IPv4 socket that stands in for one.
+func TestNetworkNameDecidesV6Only(t *testing.T) {
+	for network, want := range map[string]bool{"tcp": false, "tcp6": true} {
+		s := testSettings()
+		s.TCP = network
+		l := must(Listen(s, Backlog{Conns: 1, Bytes: 1}, listenTCP()))
+		if _ = l.Close(); l.v6only != want {
+			t.Errorf("on %s, IPv4 is left alone: %v", network, l.v6only)
+		}
+	}
+}
+
 // Only both marks together, with values in their ranges, bring a greeting.
 func TestOnlyBothMarksCount(t *testing.T) {
 	leaktest.Check(t)
