@@ -38,15 +38,23 @@ func scaled(short, long string) string {
 	return short
 }
 
+// drops is for the soaks that a long run takes to 100,000 drops.
+func drops(short string) string {
+	if labtest.Race {
+		return scaled(short, "5000")
+	}
+	return scaled(short, "100000")
+}
+
 func TestSHM(t *testing.T) {
 	leaktest.Check(t)
-	pass(t, "1s", "1m", "-kill", "100ms", "-clients", scaled("16", "48"), "-drops", scaled("200", "100000"))
+	pass(t, "1s", "1m", "-kill", "100ms", "-clients", scaled("16", "48"), "-drops", drops("200"))
 }
 
 func TestModel(t *testing.T) {
 	leaktest.Check(t)
 	model.Start(t)
-	pass(t, "1s", "1m", "-link", "rdma", "-kill", scaled("200ms", "1s"), "-clients", scaled("2", "16"), "-drops", scaled("20", "100000"))
+	pass(t, "1s", "1m", "-link", "rdma", "-kill", scaled("200ms", "1s"), "-clients", scaled("2", "16"), "-drops", drops("20"))
 }
 
 func TestLabRDMA(t *testing.T) {

@@ -9,6 +9,8 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+
+	"github.com/ringlane/ringlane/internal/testing/labtest"
 )
 
 // A Pick chooses one of n alternatives, from 0.
@@ -43,10 +45,15 @@ func All(t testing.TB, run func(Pick)) (schedules int) {
 type Mutant struct{ Name, File, Old, New string }
 
 // Kill checks that the current package's tests that match the pattern fail for each mutant.
+// That takes a long run; a short one checks only that the mutants still fit the code.
 func Kill(t *testing.T, pattern string, mutants ...Mutant) {
 	for _, m := range mutants {
 		t.Run(m.Name, func(t *testing.T) {
-			run := exec.CommandContext(t.Context(), "go", "test", "-vet=off", "-failfast", "-overlay", m.overlay(t), "-run", pattern, ".")
+			overlay := m.overlay(t)
+			if !labtest.Long() || labtest.Race { // mutants are built without the race detector
+				return
+			}
+			run := exec.CommandContext(t.Context(), "go", "test", "-vet=off", "-failfast", "-overlay", overlay, "-run", pattern, ".")
 			run.Env = append(os.Environ(), "RINGLANE_LONG=")
 			out, _ := run.CombinedOutput()
 			if !strings.Contains(string(out), "--- FAIL") {

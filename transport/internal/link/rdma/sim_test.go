@@ -369,7 +369,7 @@ func simulate(seed uint64) string {
 
 func TestSimulation(t *testing.T) {
 	seeds := uint64(2000)
-	if labtest.Long() {
+	if labtest.Long() && !labtest.Race { // the simulation has one goroutine
 		seeds = 100_000
 	}
 	for seed := range seeds {
@@ -440,7 +440,6 @@ func TestSimulationOfAnOvertakenFence(t *testing.T) {
 }
 
 func TestEveryRuleIsNeeded(t *testing.T) {
-	labtest.NeedLong(t)
 	const rules = "flow/flow.go"
 	explore.Kill(t, "^(TestSimulation|TestNoArming)",
 		explore.Mutant{Name: "receives kept for credits", File: rules, Old: "f.credits > creditReceives", New: "f.credits > 0"},

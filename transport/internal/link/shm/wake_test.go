@@ -9,7 +9,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/ringlane/ringlane/internal/testing/explore"
-	"github.com/ringlane/ringlane/internal/testing/labtest"
 	"github.com/ringlane/ringlane/transport/internal/link"
 )
 
@@ -123,7 +122,6 @@ func TestEveryWakeUp(t *testing.T) {
 }
 
 func TestEveryRuleIsNeeded(t *testing.T) {
-	labtest.NeedLong(t)
 	explore.Kill(t, "^TestEveryWakeUp",
 		explore.Mutant{Name: "second look", File: "driver.go", Old: "Store(1)\n\treturn s.condition.Ready()", New: "Store(1)\n\treturn false"},
 		explore.Mutant{Name: "flag before look", File: "driver.go", Old: "d.own.asleep[direction].Store(1)", New: "defer d.own.asleep[direction].Store(1)"},

@@ -52,7 +52,7 @@ func TestProtocol(t *testing.T) {
 		{"two lanes both ways", large, large, scenario{writes: writes{2, 1}, lanes: 2, faults: 2, attached: true, endings: endings{mayClose, mayShut}}},
 	} {
 		for link, size := range map[string]size{"shm": c.shm, "rdma": c.rdma} {
-			if size == large && !labtest.Long() || size >= medium && race {
+			if size == large && !labtest.Long() || size >= medium && labtest.Race {
 				continue
 			}
 			t.Run(c.name+"/"+link, func(t *testing.T) {
@@ -124,7 +124,7 @@ func TestEveryRuleIsNeeded(t *testing.T) {
 		tested[c.rule] = true
 		t.Run(c.name, func(t *testing.T) {
 			sc := c.on(c.link)
-			if !race {
+			if !labtest.Race {
 				if r := search(sc); r.violation != "" {
 					t.Fatalf("with the rule: %v", r)
 				}

@@ -4,12 +4,10 @@ import (
 	"testing"
 
 	"github.com/ringlane/ringlane/internal/testing/explore"
-	"github.com/ringlane/ringlane/internal/testing/labtest"
 )
 
 // The numbers are those of the rules in docs/protocol.md.
 func TestEveryRuleIsNeeded(t *testing.T) {
-	labtest.NeedLong(t)
 	t.Setenv(seedsVariable, "1-20000")
 	var mutants []explore.Mutant
 	for _, m := range [][4]string{

@@ -23,9 +23,11 @@ func TestRandomPrograms(t *testing.T) {
 		if _, err := fmt.Sscanf(chosen, "%d-%d", &first, &last); err != nil {
 			t.Fatalf("%s is %q; give a range such as 5000-5999", seedsVariable, chosen)
 		}
+	case labtest.Long() && labtest.Race:
+		last = 10_000
 	case labtest.Long():
 		last = 200_000
-	case race:
+	case labtest.Race:
 		last = 500
 	}
 	reached := simulate(t, first, last, (*world).improvise)
