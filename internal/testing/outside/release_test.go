@@ -3,11 +3,13 @@
 package outside
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -15,6 +17,7 @@ import (
 	"github.com/ringlane/ringlane/internal/testing/model"
 	"github.com/ringlane/ringlane/internal/testing/proctest"
 	"github.com/ringlane/ringlane/internal/testing/release"
+	"github.com/ringlane/ringlane/transport"
 )
 
 // A network is a network's name and, after a colon, its Options.Links.
@@ -89,8 +92,8 @@ func dialOnce(t *testing.T, dial proctest.Cmd) string {
 	return got
 }
 
-// dialUntilResetInTime is dialOnce for a listener of the first release that takes no plain TCP. Dial
-// turns to the old handshake only if that listener's reset comes at once, and a busy host can delay it.
+// dialUntilResetInTime is dialOnce for a listener of the first release that takes no plain TCP. A process's
+// first dial turns to the old handshake only if that listener's reset comes at once, and a busy host can delay it.
 func dialUntilResetInTime(t *testing.T, dial proctest.Cmd) string {
 	for deadline := time.Now().Add(time.Minute); ; {
 		got := dialOnce(t, dial)
@@ -132,6 +135,32 @@ func TestFirstRelease(t *testing.T) {
 		p := local
 		p.networks, p.links = []network{"tcp", "rdma", "tcp:rdma", "tcp:rdma,tcp", "tcp:shm,rdma"}, []string{"shm", "rdma", "tcp"}
 		p.run(t)
+	})
+	t.Run("a late reset", func(t *testing.T) {
+		listener := proctest.Start(t, local.peer[release.First]("listen", "shm", local.address()))
+		address := listener.Line()
+		// dial holds the listener up for longer than a first dial waits.
+		dial := func() *transport.Conn {
+			listener.Signal(syscall.SIGSTOP)
+			defer time.AfterFunc(time.Second, func() { listener.Signal(syscall.SIGCONT) }).Stop()
+			defer listener.Signal(syscall.SIGCONT)
+			c, err := transport.Dial("tcp", address)
+			if err != nil {
+				t.Fatal(err)
+			}
+			t.Cleanup(func() { _ = c.Close() })
+			return c.(*transport.Conn)
+		}
+		if c := dial(); c.Link() == transport.LinkTCP {
+			if _, err := c.Read(make([]byte, 1)); !errors.Is(err, syscall.ECONNRESET) {
+				t.Fatalf("the first connection: %v, want a reset", err)
+			}
+		}
+		for range 2 {
+			if c := dial(); c.Link() != transport.LinkSHM {
+				t.Errorf("a later connection is on %v: %v", c.Link(), c.Fallback())
+			}
+		}
 	})
 	t.Run("another user", func(t *testing.T) {
 		if os.Geteuid() != 0 {

@@ -258,18 +258,14 @@ func (d *dialer) begin(ctx context.Context) {
 		return
 	}
 	until := d.conn.Opened.Add(d.socket.due)
-	deadline, limited := ctx.Deadline()
-	hasTime := func(until time.Time) bool { return !limited || 4*time.Until(until) <= time.Until(deadline) }
-	if d.wait && hasTime(until) && (d.listener == nil || d.listener.queue.isAccepting()) && !d.awaitFirst(ctx, until) && ctx.Err() == nil {
-		if d.noteSilence() == legacy.First && hasTime(d.conn.Opened.Add(resetWait)) {
-			d.awaitFirst(ctx, d.conn.Opened.Add(resetWait))
-		}
+	if d.wait && hasTime(ctx, until) && (d.listener == nil || d.listener.queue.isAccepting()) && !d.awaitFirst(ctx, until) && ctx.Err() == nil {
+		d.awaitReset(ctx, d.noteSilence())
 	}
 	d.socket.watchFirst()
 	if d.FixedLink {
 		until = d.conn.Opened.Add(d.attemptTimeout())
 	}
-	if d.wait && (hasTime(until) || d.FixedLink) {
+	if d.wait && (hasTime(ctx, until) || d.FixedLink) {
 		d.awaitTry(ctx.Done(), func() time.Time { return until })
 	}
 	d.mu.Lock()
@@ -281,6 +277,12 @@ func (d *dialer) begin(ctx context.Context) {
 		d.conn.mu.Unlock()
 		d.countOnce()
 	}
+}
+
+// hasTime reports whether a wait would leave most of the dial's time to its caller.
+func hasTime(ctx context.Context, until time.Time) bool {
+	deadline, limited := ctx.Deadline()
+	return !limited || 4*time.Until(until) <= time.Until(deadline)
 }
 
 // awaitFirst reports whether the socket's first bytes, or its end, came in time.

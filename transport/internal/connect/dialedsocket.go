@@ -3,6 +3,7 @@
 package connect
 
 import (
+	"errors"
 	"io"
 	"net"
 	"sync"
@@ -123,6 +124,7 @@ func (s *dialedSocket) takeGreeting(fd uintptr) (state uint32) {
 	case io.EOF:
 		return sawNoGreeting
 	}
+	s.noteError(err)
 	if s.err = err; !s.hungUp() {
 		s.Abort() // a greeting may still be there, and must not reach the program
 	}
@@ -170,9 +172,7 @@ func (s *dialedSocket) Write(p []byte) (int, error) {
 		return 0, err
 	}
 	n, err := s.socket.Write(p)
-	if n > 0 {
-		s.unmark()
-	}
+	s.wrote(n > 0, err)
 	return n, err
 }
 
@@ -181,10 +181,24 @@ func (s *dialedSocket) WriteBuffers(v *net.Buffers) (int64, error) {
 		return 0, err
 	}
 	n, err := s.socket.WriteBuffers(v)
-	if n > 0 {
+	s.wrote(n > 0, err)
+	return n, err
+}
+
+func (s *dialedSocket) wrote(some bool, err error) {
+	if some {
 		s.unmark()
 	}
-	return n, err
+	if err != nil && s.state.Load() != sawGreeting {
+		s.noteError(err)
+	}
+}
+
+// noteError follows an error on a socket that has brought no greeting.
+func (s *dialedSocket) noteError(err error) {
+	if errors.Is(err, unix.ECONNRESET) && s.dialer.listener == nil {
+		s.dialer.history.resetUnanswered()
+	}
 }
 
 func (s *dialedSocket) Plain() *net.TCPConn {

@@ -83,6 +83,26 @@ func dialPath(ctx context.Context, s *Settings, path string) (*Conn, error) {
 	return c, nil
 }
 
+// awaitReset follows a wait for the greeting that brought nothing. It waits
+// longer if the listener may be one of the first release that takes no plain TCP.
+func (d *dialer) awaitReset(ctx context.Context, listener legacy.Release) {
+	suspected := d.history.mayReset()
+	var wait time.Duration
+	switch {
+	case suspected && (listener == legacy.First || listener == legacy.Plain && d.ruledOut[link.RDMA] == nil):
+		wait = max(d.HandshakeTimeout, resetWait)
+	case listener == legacy.First:
+		wait = resetWait
+	}
+	until := d.conn.Opened.Add(wait)
+	if wait > 0 && (!hasTime(ctx, until) || d.awaitFirst(ctx, until) || ctx.Err() != nil) {
+		return
+	}
+	if suspected {
+		d.history.setResets(false)
+	}
+}
+
 // dialAfterReset follows a TCP connection that was reset before its first byte.
 // That is how the first release's shm and rdma listeners turn one away.
 func (t *target) dialAfterReset(ctx context.Context, d *net.Dialer) *Conn {
@@ -91,7 +111,7 @@ func (t *target) dialAfterReset(ctx context.Context, d *net.Dialer) *Conn {
 	}
 	c, _, _ := t.dialFirstRelease(ctx, d)
 	if c != nil {
-		t.history.remember(&t.history.alwaysWait)
+		t.history.setResets(true)
 	}
 	return c
 }

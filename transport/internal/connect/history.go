@@ -103,6 +103,10 @@ type history struct {
 	slowUntil   time.Time // one will come, but is not worth waiting for
 	alwaysWait  time.Time // until when the listener is known to take no plain TCP
 
+	// A listener of the first release that takes no plain TCP resets it, and a busy host can delay that.
+	resets        bool      // the listener may be one, so dials wait for the reset
+	takesTCPUntil time.Time // such a wait has brought nothing
+
 	// What kept the last connection from its lane, and until when others need not try.
 	failures  Failures
 	notBefore time.Time
@@ -133,7 +137,7 @@ func (h *history) plan(now time.Time) (eager, wait bool, why Failures) {
 		h.shorts = 0
 	}
 	h.lastUse = now
-	if now.Before(h.alwaysWait) {
+	if h.resets || now.Before(h.alwaysWait) {
 		return true, true, why
 	}
 	switch {
@@ -152,7 +156,7 @@ func (h *history) plan(now time.Time) (eager, wait bool, why Failures) {
 func (h *history) greeted(g *greeting, timely bool) (short bool) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	h.plains, h.plainUntil = 0, time.Time{}
+	h.plains, h.plainUntil, h.resets = 0, time.Time{}, false
 	switch {
 	case g.flags&laneForLife != 0:
 		h.alwaysWait = time.Now().Add(silenceMemory)
@@ -173,6 +177,7 @@ var errPlain = reason.New(reason.Peer, "%w: the server has just answered many co
 func (h *history) answeredPlainly() {
 	h.mu.Lock()
 	defer h.mu.Unlock()
+	h.resets = false
 	if h.plains = min(h.plains+1, manyPlain); h.plains == manyPlain {
 		h.plainUntil = time.Now().Add(plainMemory)
 	}
@@ -182,6 +187,29 @@ func (h *history) isPlain(now time.Time) bool {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	return now.Before(h.plainUntil)
+}
+
+// resetUnanswered notes that a connection was reset before its first byte.
+// A server that has answered others is not taken for a listener of the first release.
+func (h *history) resetUnanswered() {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.resets = h.resets || h.plains == 0 && time.Now().After(h.takesTCPUntil)
+}
+
+// setResets notes what a dial has found out about a listener that may reset plain TCP.
+func (h *history) setResets(resets bool) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.resets = resets; !resets {
+		h.takesTCPUntil = time.Now().Add(silenceMemory)
+	}
+}
+
+func (h *history) mayReset() bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.resets
 }
 
 // remember sets one of the history's times to the end of the memory of a silence.
