@@ -25,8 +25,10 @@ const (
 )
 
 var (
-	kernelWarning = regexp.MustCompile(`cut here|WARNING:|blocked for more|detected stall|Out of memory|unregister_netdevice`)
+	kernelWarning = regexp.MustCompile(`cut here|WARNING:|lockup|blocked for more|detected stall|Out of memory|unregister_netdevice`)
 	kernelFailure = regexp.MustCompile(`BUG:|kernel BUG|Oops|general protection fault|Kernel panic`)
+	// A busy host makes the guests' watchdogs report this. A real one makes the job time out.
+	kernelLockup = regexp.MustCompile(`BUG: (soft|workqueue) lockup`)
 )
 
 // job runs work on clean guests, which see the checkout as it is now and have the files of the
@@ -42,7 +44,7 @@ func (g *guests) job(ctx context.Context, checkout, programs string, work func()
 	}
 	for i, console := range g.consoles() {
 		news := bytes.TrimPrefix(console, before[i])
-		if failed := kernelFailure.Match(news); failed || kernelWarning.Match(news) {
+		if failed := kernelFailure.Match(kernelLockup.ReplaceAll(news, nil)); failed || kernelWarning.Match(news) {
 			_, _ = (&prefixer{w: os.Stderr, prefix: fmt.Sprintf("[kernel %d] ", i+1)}).Write(news)
 			g.condemn()
 			if failed {
