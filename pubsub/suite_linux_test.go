@@ -105,9 +105,9 @@ func testPausesAndAKill(t *testing.T, v venue) {
 	victim.Kill()
 	wait := background(t, p, lap, count)
 	await(t, "the publisher to stand still", func() bool {
-		before := p.Stats().Messages
+		before := p.Stats()
 		time.Sleep(100 * time.Millisecond)
-		return before == p.Stats().Messages
+		return before.Messages == p.Stats().Messages && (before.Stalls > 0 || before.Messages == count)
 	})
 	if stats := p.Stats(); stats.Messages == count || stats.Stalls == 0 {
 		t.Fatalf("the publisher did not wait: %+v", stats)

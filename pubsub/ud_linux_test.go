@@ -8,6 +8,7 @@ import (
 	"os"
 	"strconv"
 	"sync"
+	"syscall"
 	"testing"
 	"time"
 
@@ -127,7 +128,13 @@ func TestLabLossReorderingAndDuplication(t *testing.T) {
 			p, err := pubsub.Dial(c.network, labGroup, &cfg)
 			check(t, err)
 			defer p.Close()
-			check(t, publish(p, 0, c.count, mixed))
+			check(t, publish(p, 0, c.count/2, mixed))
+			if c.history > 0 { // with no pause, the repairs may keep up with a slow publisher
+				peer.Signal(syscall.SIGSTOP)
+			}
+			check(t, publish(p, c.count/2, c.count/2+2*lap, mixed))
+			peer.Signal(syscall.SIGCONT)
+			check(t, publish(p, c.count/2+2*lap, c.count, mixed))
 			for range 3 {
 				var received, lost, repaired, duplicates uint64
 				_, err := fmt.Sscan(peer.Line(), &received, &lost, &repaired, &duplicates)
