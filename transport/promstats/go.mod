@@ -4,7 +4,7 @@ go 1.26.0
 
 require (
 	github.com/prometheus/client_golang v1.25.0
-	github.com/ringlane/ringlane v0.0.0-20261225184321-226238cf4ab6
+	github.com/ringlane/ringlane v0.0.0-20261226092149-4e5f57cfe17d
 )
 
 require (

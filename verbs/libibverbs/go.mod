@@ -3,7 +3,7 @@ module github.com/ringlane/ringlane/verbs/libibverbs
 go 1.26.0
 
 require (
-	github.com/ringlane/ringlane v0.0.0-20261225184321-226238cf4ab6
+	github.com/ringlane/ringlane v0.0.0-20261226092149-4e5f57cfe17d
 	golang.org/x/sys v0.50.0
 )
 
