@@ -9,6 +9,7 @@ import (
 	"net/netip"
 	"os"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/fstest"
 	"time"
@@ -87,11 +88,12 @@ func TestLabUserMADDevice(t *testing.T) {
 		t.Fatal(err)
 	}
 	const tableSize = 100 // 33 datagrams
+	var followed atomic.Bool
 	var wg sync.WaitGroup
 	defer wg.Wait()
 	defer server.Close()
 	wg.Go(func() {
-		// The first request is lost, the second redirected, and ClassPortInfo never answered.
+		// The first request is lost, every other one redirected until the client has followed, and ClassPortInfo never answered.
 		for n := 0; ; n++ {
 			wire, err := server.Receive(t.Context())
 			var m Message
@@ -101,7 +103,7 @@ func TestLabUserMADDevice(t *testing.T) {
 			switch m.Method = m.Method.Response(); {
 			case n == 0, m.Attribute == AttrClassPortInfo:
 				continue
-			case n == 1:
+			case n%2 == 1 && !followed.Load():
 				m.Status = StatusRedirect
 				m.Data, _ = ClassPortInfo{Redirect: moved}.MarshalBinary()
 			case m.Method == MethodGetTableResp:
@@ -130,9 +132,12 @@ func TestLabUserMADDevice(t *testing.T) {
 	}
 	client := open(Config{Administrator: self, GIDIndex: gidIndex, Timeout: time.Second, Attempts: 10})
 	query := PathRecord{DLID: 7, SL: 3}
-	if path, err := client.Path(t.Context(), query, PathDLID); err != nil || path != query || client.redirected != moved {
-		t.Errorf("got %+v, %v, from %v", path, err, client.redirected)
+	for tries := 0; client.redirected != moved; tries++ { // a redirect that the host holds up is stale
+		if path, err := client.Path(t.Context(), query, PathDLID); err != nil || path != query || tries == 10 {
+			t.Fatalf("got %+v, %v, from %v", path, err, client.redirected)
+		}
 	}
+	followed.Store(true)
 	paths, err := client.Paths(t.Context(), query, PathSL)
 	if err != nil || len(paths) != tableSize {
 		t.Errorf("got %d paths, %v", len(paths), err)
