@@ -9,6 +9,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/ringlane/ringlane/internal/race"
 	"github.com/ringlane/ringlane/pubsub/internal/wire"
 )
 
@@ -96,6 +97,7 @@ func (p *Publisher) Publish(topic string, data []byte) error {
 	if err := checkMessage(topic, len(data)); err != nil {
 		return err
 	}
+	race.Sending()
 	switch {
 	case p.log == nil:
 		return p.packets.publish(topic, data)
@@ -135,6 +137,7 @@ func (p *Publisher) PublishFunc(topic string, size int, fill func(b []byte) (n i
 
 func callFill(fill func([]byte) (int, error), b []byte) (int, error) {
 	n, err := fill(b)
+	race.Sending()
 	if err == nil && (n < 0 || n > len(b)) {
 		err = invalid("fill returned a length of %d for a slice of %d bytes", n, len(b))
 	}

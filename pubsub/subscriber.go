@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/ringlane/ringlane/internal/race"
 	"github.com/ringlane/ringlane/pubsub/internal/topics"
 	"github.com/ringlane/ringlane/pubsub/internal/word"
 )
@@ -162,6 +163,7 @@ func (s *Subscriber) receive(ctx context.Context, m *Message) (err error) {
 	default:
 		err = s.packets.receive(ctx, m)
 	}
+	race.Received()
 	return err
 }
 

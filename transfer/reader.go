@@ -25,7 +25,7 @@ func (p *Peer) readFrames() {
 	r := reader{Peer: p, buffer: make([]byte, readBuffer)}
 	for {
 		b, err := r.take(headerSize)
-		if crossStream(); err == nil {
+		if err == nil {
 			if err = r.handle(parseHeader(b)); err == io.EOF {
 				err = errPeerClosed
 			}

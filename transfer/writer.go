@@ -177,7 +177,7 @@ func (w *writer) write() (err error) {
 			b = append(b, f.body...)
 		}
 	}
-	if crossStream(); len(w.parts) > 0 {
+	if len(w.parts) > 0 {
 		if len(b) > 0 {
 			w.parts = append(w.parts, b)
 		}

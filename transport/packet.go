@@ -11,6 +11,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/ringlane/ringlane/internal/race"
 	"github.com/ringlane/ringlane/transport/internal/datagram"
 )
 
@@ -114,6 +115,7 @@ func (c *PacketConn) readBatch(ps []Packet, read func([]Packet) (int, error)) (i
 }
 
 func (c *PacketConn) countRead(ps ...Packet) {
+	race.Received()
 	c.received.Add(uint64(len(ps)))
 	for i := range ps {
 		if ps[i].Truncated {
@@ -159,6 +161,7 @@ func (c *PacketConn) destination(addr net.Addr) (none netip.AddrPort, err error)
 func (c *PacketConn) WriteToAddrPort(b []byte, to netip.AddrPort) (int, error) {
 	err := checkDestination(to)
 	if err == nil {
+		race.Sending()
 		err = c.link.Write(b, datagram.Unmap(to))
 	}
 	if err != nil {
@@ -176,6 +179,7 @@ func (c *PacketConn) WriteBatch(ps []Packet) (n int, err error) {
 		valid++
 	}
 	if valid > 0 {
+		race.Sending()
 		n, err = c.link.WriteBatch(ps[:valid])
 		c.sent.Add(uint64(n))
 	}
@@ -218,6 +222,7 @@ func (c *PacketConn) Commit(n int, to netip.AddrPort) error {
 	case n < 0 || n > c.loan.size:
 		err = fmt.Errorf("%w: cannot commit %d bytes of the %d reserved", syscall.EINVAL, n, c.loan.size)
 	case err == nil:
+		race.Sending()
 		err = c.link.Commit(n, datagram.Unmap(to))
 	}
 	if err != nil {

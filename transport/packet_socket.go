@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"syscall"
 
+	"github.com/ringlane/ringlane/internal/race"
 	"github.com/ringlane/ringlane/transport/internal/datagram"
 	"github.com/ringlane/ringlane/transport/internal/datagram/udp"
 )
@@ -76,6 +77,7 @@ func (c *PacketConn) WriteMsgUDP(b, oob []byte, addr *net.UDPAddr) (n, oobn int,
 		return 0, 0, err
 	}
 	if err = checkDestination(to); err == nil {
+		race.Sending()
 		err = c.link.WriteMsg(b, oob, datagram.Unmap(to))
 	}
 	if err != nil {

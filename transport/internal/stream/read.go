@@ -7,6 +7,7 @@ import (
 	"net"
 	"time"
 
+	"github.com/ringlane/ringlane/internal/race"
 	"github.com/ringlane/ringlane/transport/internal/link"
 )
 
@@ -74,6 +75,7 @@ func readError(err error) error {
 func (s *Stream) Read(p []byte) (n int, err error) {
 	s.enterRead()
 	n, err = s.read(p)
+	race.Received()
 	s.leave(&s.in.side)
 	return n, err
 }
@@ -280,6 +282,7 @@ func (s *Stream) consume(n int) {
 
 // lend starts a loan of n bytes that fill has found.
 func (s *Stream) lend(n int) []byte {
+	race.Received()
 	in := &s.in
 	l := in.lane
 	if l == nil {
@@ -365,6 +368,7 @@ func (s *Stream) Discard(n int) (int, error) {
 		}
 		have = min(have, left)
 		s.consume(have)
+		race.Received()
 		left -= have
 	}
 	return n, nil

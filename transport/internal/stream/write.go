@@ -4,6 +4,7 @@ import (
 	"net"
 	"syscall"
 
+	"github.com/ringlane/ringlane/internal/race"
 	"github.com/ringlane/ringlane/transport/internal/link"
 	"github.com/ringlane/ringlane/transport/internal/reason"
 )
@@ -23,6 +24,7 @@ func (l *Lane) peerEnding() bool { return l.Peer()&^link.Finished != 0 }
 
 // enterWrite begins a call that sends, which ends any loan.
 func (s *Stream) enterWrite() {
+	race.Sending()
 	s.out.mu.Lock()
 	s.out.reclaim()
 }
@@ -46,6 +48,7 @@ func (s *Stream) checkWrite() error {
 
 // Write is as for [net.Conn].
 func (s *Stream) Write(p []byte) (n int, err error) {
+	race.Sending()
 	out := &s.out
 	out.mu.Lock()
 	// This is writeRing for the usual case, with no call that it can do without.
@@ -305,6 +308,7 @@ func (s *Stream) Reserve(n int) ([]byte, error) {
 // Commit sends the first n reserved bytes. If they are in the ring it never
 // waits, and so ignores the deadline. Otherwise it is a Write.
 func (s *Stream) Commit(n int) error {
+	race.Sending()
 	out := &s.out
 	out.mu.Lock()
 	defer s.leave(&out.side)
