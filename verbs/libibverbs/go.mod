@@ -3,7 +3,7 @@ module github.com/ringlane/ringlane/verbs/libibverbs
 go 1.26.0
 
 require (
-	github.com/ringlane/ringlane v0.0.0-20261226092149-4e5f57cfe17d
+	github.com/ringlane/ringlane v0.0.0-20261230054015-c4607b24c406
 	golang.org/x/sys v0.50.0
 )
 
