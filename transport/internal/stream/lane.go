@@ -22,6 +22,8 @@ const (
 	rewriteWithin = 100 * time.Millisecond
 	// socketGrace lets a lane's own news arrive after the socket has spoken first.
 	socketGrace = 20 * time.Millisecond
+	// fixedGrace is the same for a lane for life, where giving up too soon resets a healthy connection.
+	fixedGrace = time.Second
 	// maxUnfreed bounds the lanes whose rings one stream keeps for a program that does not read.
 	maxUnfreed = 3
 )
@@ -328,8 +330,12 @@ func (s *Stream) socketSpoke(l *Lane) {
 		s.review(l)
 		return is || !up
 	}
+	grace := socketGrace
+	if l.terms.Fixed {
+		grace = fixedGrace
+	}
 	if !explained() {
-		time.AfterFunc(socketGrace, func() {
+		time.AfterFunc(grace, func() {
 			if !explained() {
 				s.abandon(l, errPeerLost)
 			}

@@ -28,6 +28,7 @@ func TestEveryRuleIsNeeded(t *testing.T) {
 		{"6 a late cut alone does not end a lane", "inbound.go", "\t\t\tgo s.socketSpoke(l)\n", "\t\t\ts.abandon(l, errPeerLost)\n"},
 		{"7 the reader keeps its ring", "inbound.go", "Buffered(1); n > 0 {", "Buffered(1); n > 0 && !l.down.Load() {"},
 		{"8 socket activity ends a lane", "inbound.go", "\t\ts.watchSocket(g)\n", ""},
+		{"8 a lane for life waits longer for its marker", "lane.go", "grace = fixedGrace", "_ = fixedGrace"},
 		{"9 a record waits for data", "outbound.go", "if from == end {", "if from == end && !cutConfirmed {"},
 		{"9 a record reveals a gap", "outbound.go", "\t\ts.revealGap(out.current)\n", ""},
 		{"10 the FIN comes last", "outbound.go", "if out.unsettled || out.resending.Load() != nil {\n\t\treturn", "if out.resending.Load() != nil {\n\t\treturn"},

@@ -84,6 +84,17 @@ func TestScripts(t *testing.T) {
 			w.await("the byte does not arrive", func() bool { return b.read == 1 })
 			w.sleep(time.Second)
 		}},
+		{"a FIN overtakes the marker of a healthy lane for life", link.RDMA, func(w *world, a, b *end) {
+			a.send(1)
+			b.receive(1)
+			w.sleep(time.Second)
+			b.queuePair().lag = 200 * time.Millisecond
+			a.finish(shut)
+			w.sleep(2 * time.Second)
+			if b.driver.broken != nil {
+				w.failf("B has given the lane up")
+			}
+		}},
 		{"a larger lane replaces that of a blocked writer", link.SHM, func(w *world, a, b *end) {
 			w.yields = 2
 			w.buffer = 16 * w.ring
