@@ -441,7 +441,7 @@ func TestSimulationOfAnOvertakenFence(t *testing.T) {
 
 func TestEveryRuleIsNeeded(t *testing.T) {
 	const rules = "flow/flow.go"
-	explore.Kill(t, "^(TestSimulation|TestNoArming)",
+	explore.Kill(t, "^TestSimulation",
 		explore.Mutant{Name: "receives kept for credits", File: rules, Old: "f.credits > creditReceives", New: "f.credits > 0"},
 		explore.Mutant{Name: "credits need a receive", File: rules, Old: " && f.credits > 0:", New: ":"},
 		explore.Mutant{Name: "receives are returned", File: rules, Old: "f.owed >= f.Receives/2", New: "false"},
@@ -459,8 +459,8 @@ func TestEveryRuleIsNeeded(t *testing.T) {
 		explore.Mutant{Name: "fail the queue pair before the last poll", File: "stop.go", Old: "if !d.flow.Receiving() || d.receivesEnd {", New: "if true {"},
 		explore.Mutant{Name: "wait for the flush", File: "stop.go", Old: "d.receivesEnd || late", New: "true || late"},
 		explore.Mutant{Name: "poll after arming", File: "driver.go", Old: "d.arm() // which", New: "d.arm(); return // which"},
-		explore.Mutant{Name: "arm after spinning", File: "driver.go", Old: "d.armLater.Store(true)", New: ""},
 		explore.Mutant{Name: "poll before sleeping", File: "driver.go", Old: "d.arm()\n\td.progress()", New: "d.arm()"},
 		explore.Mutant{Name: "check before sleeping", File: "driver.go", Old: "return c.Ready()", New: "return false"},
 	)
+	explore.Kill(t, "^TestNoArming", explore.Mutant{Name: "arm after spinning", File: "driver.go", Old: "d.armLater.Store(true)", New: ""})
 }

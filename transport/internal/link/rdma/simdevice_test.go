@@ -34,6 +34,7 @@ type simDevice struct {
 	receives     []verbs.RecvWR
 	armed, event bool
 	failed       bool
+	flushing     bool // the first poll after a failure comes too early
 }
 
 func (d *simDevice) PostSend(wrs []verbs.SendWR) (int, error) {
@@ -57,7 +58,7 @@ func (d *simDevice) Modify(verbs.QPAttr, verbs.QPAttrMask) error {
 	for d.peer.mayArrive() && d.world.pick(2) == 0 {
 		d.peer.arrive()
 	}
-	d.failed, d.unsent = true, nil
+	d.failed, d.flushing, d.unsent = true, true, nil
 	d.inward = append(d.inward, verbs.WC{ID: receiveID, Status: verbs.Flushed})
 	return nil
 }
@@ -70,9 +71,10 @@ func (d *simDevice) Arm() error {
 
 func (d *simDevice) Poll(wcs []verbs.WC) (int, error) {
 	d.world.interleave(d)
-	if d.failed && len(d.inward) > 0 {
+	for d.failed && !d.flushing && len(d.inward) > 0 {
 		d.complete(&d.inward)
 	}
+	d.flushing = false
 	n := copy(wcs, d.queue)
 	d.queue = d.queue[n:]
 	for _, wc := range wcs[:n] {
