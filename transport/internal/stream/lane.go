@@ -279,7 +279,7 @@ func (l *Lane) released() {
 // wentDown follows stop, once for each lane.
 func (s *Stream) wentDown(l *Lane) {
 	ended := l.cause == errEnded || l.final&endReset != 0 || s.out.closed()
-	if l.final&link.Reset != 0 {
+	if l.final&(link.Reset|link.Finished) == link.Reset { // after CloseWrite, the socket says whether the stream is whole
 		s.wasReset.Store(true)
 	}
 	s.mu.Lock()

@@ -162,7 +162,7 @@ func (s *Stream) sent(l *Lane) {
 func (s *Stream) recoverWrite(l *Lane) {
 	s.advance(l)
 	s.out.stop.Or(stopChanged) // whoever ended the lane may not have told this side yet
-	for s.check(&s.out.side) == nil && l.shared != nil && s.out.awaitsLane() {
+	for s.checkWrite() == nil && l.shared != nil && s.out.awaitsLane() {
 		<-s.out.wake
 	}
 }

@@ -26,7 +26,7 @@ type end struct {
 	readInTime       int  // bytes consumed before Close or the exit
 	sawPastFinal     bool // it got bytes on shm that raced with the end of the lane, and so come twice
 	toldOfReset      bool
-	writeCutShort    bool // the last write has not returned, or had to because of its deadline
+	writeCutShort    bool // the last write has not returned, or was interrupted
 
 	shut, closed, exited, aborted         bool
 	readerDone, writerDone, closeReturned bool

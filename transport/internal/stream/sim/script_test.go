@@ -1,6 +1,7 @@
 package sim
 
 import (
+	"io"
 	"strings"
 	"testing"
 	"time"
@@ -93,6 +94,27 @@ func TestScripts(t *testing.T) {
 			w.sleep(2 * time.Second)
 			if b.driver.broken != nil {
 				w.failf("B has given the lane up")
+			}
+		}},
+		{"CloseWrite interrupts a write that waits for its resend", link.SHM, func(w *world, a, b *end) {
+			w.yields, w.buffer = 2, 2
+			a.send(1)
+			go b.lane.Fail(errInjected)
+			w.yield()
+			w.after(time.Second, func() { a.finish(shut) })
+			a.send(16)
+			a.writeCutShort = a.shut
+			w.await("CloseWrite is not called", func() bool { return a.shut })
+		}},
+		{"a reset follows CloseWrite", link.SHM, func(w *world, a, b *end) {
+			a.send(1)
+			b.send(1)
+			a.finish(shut)
+			w.sleep(time.Second)
+			a.finish(closeIt)
+			w.sleep(time.Second)
+			if b.receive(1); b.plainRead() != io.EOF {
+				w.failf("B does not get the end of a whole stream")
 			}
 		}},
 		{"a larger lane replaces that of a blocked writer", link.SHM, func(w *world, a, b *end) {

@@ -19,7 +19,7 @@ func (e *end) writer() {
 			return // the call never returned
 		}
 		e.written += n
-		e.writeCutShort = !deadline.IsZero() || e.closed
+		e.writeCutShort = !deadline.IsZero() || e.closed || e.shut
 		e.logf("has written %d (%v)", e.written, err)
 		switch {
 		case err == nil || errors.Is(err, os.ErrDeadlineExceeded) && !deadline.IsZero():
