@@ -16,8 +16,8 @@ type outbound struct {
 	offset uint64 // the program's bytes, apart from those through side.lane
 	put    uint64 // bytes given to the socket or to a resend, ours included
 	record []byte // owed to the socket, in front of its next bytes
-	// unsealed says that the peer may have seen no end marker before the record.
-	// A FIN in the record's place would then mean that the stream was cut off.
+	// unsealed says that the peer may have seen no end marker before the record, or has
+	// a part of it. A FIN in the record's place would then mean that the stream was cut off.
 	unsealed bool
 	// uncredited says that only the peer's device vouches for the bytes before the record.
 	uncredited bool

@@ -255,6 +255,7 @@ func (s *Stream) writeSocket(p []byte, more net.Buffers) (n int, err error) {
 		clear(out.vector)
 		ours := min(int(written), len(out.record))
 		out.record, out.put, n = out.record[ours:], out.put+uint64(ours), int(written)-ours
+		out.unsealed = out.unsealed || ours > 0
 	}
 	s.wroteToSocket(n)
 	return n, s.writeError(err)

@@ -39,6 +39,7 @@ func TestEveryRuleIsNeeded(t *testing.T) {
 		{"11 an exit during a resend resets", "outbound.go", "\ts.expose(true)\n\ts.out.put", "\ts.expose(false)\n\ts.out.put"},
 		{"12 a FIN in place of a record resets", "inbound.go", "(!g.complete || len(in.early) > 0)", "len(in.early) > 0"},
 		{"12 a record goes before the FIN", "outbound.go", "len(out.record) > 0 && out.unsealed {", "false {"},
+		{"12 a record that has begun is finished", "write.go", " || ours > 0", ""},
 		{"13 Close drains a resend", "close.go", " || s.resendDue()\n", "\n"},
 		{"13 Close drains a resend that has begun", "lane.go", " && (l.final&link.Finished == 0 || l.shared != nil)", ""},
 		{"an idle lane is probed", "upkeep.go", "\t\t\t\tl.Watch()\n", ""},
