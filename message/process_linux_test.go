@@ -187,10 +187,14 @@ func TestLabLargerThanLockedMemory(t *testing.T) {
 
 func TestLargest(t *testing.T) {
 	labtest.NeedLong(t)
+	size := MaxSize
+	if labtest.Race { // whose shadow memory would take 10 GiB
+		size /= 16
+	}
 	for _, link := range []string{st.SHM, st.TCP} {
 		t.Run(link, func(t *testing.T) {
 			a, b := pair(t, st.Loopback(link), Config{Checksum: true})
-			pass(t, a, b, MaxSize)
+			pass(t, a, b, size)
 		})
 	}
 }

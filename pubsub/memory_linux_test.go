@@ -121,7 +121,7 @@ func account(s *pubsub.Subscriber, left uint64) error {
 // The publishers are in this process and the subscribers in another. A long run has 100 of each.
 func TestMemoryWithManyOfEach(t *testing.T) {
 	many := 8
-	if labtest.Long() {
+	if labtest.Long() && !labtest.Race {
 		many = 100
 	}
 	for _, m := range []mode{{"shm", shmName}, {"multicast", udpMulticast}, {"unicast", udpUnicast}} {
