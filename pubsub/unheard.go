@@ -74,8 +74,12 @@ func (s *receiver) checkUnheard(now, late time.Duration) {
 		}
 		a.resumedAt, a.droppedAt, a.drops = now, now, -1
 	case a.resumedAt == 0:
-		if now-a.sampled >= auditEvery/2 {
-			a.sampled, a.dropsThen, a.missThen = now, int64(c.Stats().Overflows), a.missed
+		if now-a.sampled < auditEvery/2 {
+			break
+		}
+		// A pause that begins within this tick must not have its drops in the sample.
+		if drops := int64(c.Stats().Overflows); s.age()-now < auditEvery {
+			a.sampled, a.dropsThen, a.missThen = now, drops, a.missed
 		}
 	default:
 		s.judgePause(now, int64(c.Stats().Overflows)-a.dropsThen)
