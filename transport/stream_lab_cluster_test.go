@@ -239,7 +239,7 @@ func TestLabStreamCrowd(t *testing.T) {
 	// Load on the host can spoil any one of the times, but a fault spoils them all. A host that
 	// is slow throughout shows that in the dials, which take less than the limit on an idle one.
 	dials, times := times[0], times[1:]
-	t.Logf("100 dials took %v, and 20 busy connections were on rdma after %v", dials, times)
+	t.Logf("the dials took %v, and 20 busy connections were on rdma after %v", dials, times)
 	if limit := max(10*time.Second, dials); slices.Min(times) > limit {
 		t.Errorf("want at most %v", limit)
 	}

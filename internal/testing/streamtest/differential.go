@@ -16,6 +16,7 @@ import (
 	"github.com/cespare/xxhash/v2"
 	"golang.org/x/sys/unix"
 
+	"github.com/ringlane/ringlane/internal/testing/labtest"
 	"github.com/ringlane/ringlane/transport"
 )
 
@@ -24,24 +25,35 @@ import (
 func testDifferential(t *testing.T, l Link) {
 	control := Loopback(Net)
 	seen := map[string]bool{}
-	for seed := range uint64(Scale(60, 10, 3000)) {
-		program := newProgram(seed)
-		want, got := execute(t, control, program), execute(t, l, program)
-		for i := range program {
-			if seen[want[i].class] = true; got[i] == want[i] {
-				continue
-			}
-			var trace strings.Builder
-			for j, s := range program[:i+1] {
-				fmt.Fprintf(&trace, "%v = %v\n", s, got[j])
-			}
-			t.Fatalf("seed %d:\n%sbut package net gives %v", seed, &trace, want[i])
+	seeds := Scale(60, 10, 3000)
+	if labtest.In() {
+		seeds = min(seeds, 300) // each takes half a second there
+	}
+	for seed := range uint64(seeds) {
+		// A subtest for each seed keeps its connections from being held for the whole run.
+		if !t.Run(fmt.Sprint(seed), func(t *testing.T) { compare(t, control, l, newProgram(seed), seen) }) {
+			return
 		}
 	}
 	for _, class := range []string{"ok", "EOF", "timeout", "closed", "EPIPE", "ECONNRESET"} {
 		if !seen[class] {
 			t.Errorf("no program had the outcome %s", class)
 		}
+	}
+}
+
+// compare runs a program on both links, and adds the classes of its outcomes to seen.
+func compare(t *testing.T, control, l Link, program []step, seen map[string]bool) {
+	want, got := execute(t, control, program), execute(t, l, program)
+	for i := range program {
+		if seen[want[i].class] = true; got[i] == want[i] {
+			continue
+		}
+		var trace strings.Builder
+		for j, s := range program[:i+1] {
+			fmt.Fprintf(&trace, "%v = %v\n", s, got[j])
+		}
+		t.Fatalf("\n%sbut package net gives %v", &trace, want[i])
 	}
 }
 
