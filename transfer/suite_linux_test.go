@@ -19,6 +19,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/ringlane/ringlane/internal/testing/labtest"
 	st "github.com/ringlane/ringlane/internal/testing/streamtest"
 )
 
@@ -312,7 +313,10 @@ func testCallersMemory(t *testing.T, s setting) {
 	st.Must(t, err)
 	same(t, "the file as written", ofHeap.Bytes(), want)
 	st.WantAny(t, b.Read(ctx, ofFile, ofHeap.Handle(), whole(ofHeap)), ErrAccess)
-	if !s.maps() {
+	switch {
+	case labtest.Kernel() == "6.1": // it cannot pin a read-only shared mapping
+		st.Equal(t, "the bytes read through the stream", a.Stats().Streamed, 100_001)
+	case !s.maps():
 		s.checkPath(t, a)
 		s.checkPath(t, b)
 	}
